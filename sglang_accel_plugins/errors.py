@@ -1,0 +1,5 @@
+"""The one exception that this package raises on purpose."""
+
+
+class AccelError(ValueError):
+    """Something that was asked for cannot be done. The message gives the cause and the fix."""

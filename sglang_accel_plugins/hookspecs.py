@@ -1,0 +1,127 @@
+"""The hooks that a plugin may implement, and the types that they pass.
+
+All of them run while the engine starts. A plugin takes only the arguments that it needs.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from sglang_accel_plugins.settings import Option, Settings
+
+if TYPE_CHECKING:
+    import torch
+
+GROUP = "sglang_accel_plugins"
+hookspec = pluggy.HookspecMarker(GROUP)
+hookimpl = pluggy.HookimplMarker(GROUP)
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """The engine that is starting."""
+
+    device: str
+    """"cuda", or "cpu" for a dry run."""
+    dtype: torch.dtype
+    quantization: str | None
+    """The method that the checkpoint or `--quantization` names."""
+    deterministic: bool
+    """Whether results must not depend on the batch."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a plugin cannot run on this machine, and what to do about it."""
+
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    """This rank's part of a linear layer, before it has weights."""
+
+    name: str
+    inputs: int
+    shards: tuple[int, ...]
+    """Output widths of the matrices that the host fuses into this layer, such as q, k and v."""
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.shards)
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    """A plugin's answer for a layer that it does not take. The report counts these by reason."""
+
+    reason: str
+
+
+class LinearImplementation(ABC):
+    """Holds one linear layer's weights and computes its product, in place of the host."""
+
+    backend: str
+    """Named in the report. "reference" means plain PyTorch."""
+    note: str | None = None
+    """How this layer differs from what was asked for. The report counts these."""
+    stored_bytes: int = 0
+    scratch_bytes: int = 0
+    """Memory that a product needs for a moment. The host keeps it out of the KV cache."""
+
+    @abstractmethod
+    def load(self, first_output: int, weight: torch.Tensor) -> None:
+        """Take one shard, [outputs, inputs]. Called again when weights are updated.
+
+        `weight` is valid only during the call. Write into storage that was made beforehand,
+        since CUDA graphs hold its address.
+        """
+
+    @abstractmethod
+    def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Multiply [..., inputs] to [..., outputs]. Runs under CUDA graphs and torch.compile."""
+
+
+@hookspec
+def accel_options() -> Iterable[Option] | None:
+    """The plugin's flags."""
+
+
+@hookspec
+def accel_wanted(settings: Settings) -> bool | None:
+    """Whether these settings turn the plugin on, as `--plugin NAME` always does."""
+
+
+@hookspec
+def accel_problems(device: str) -> Iterable[Problem] | None:
+    """What keeps the plugin from running on this machine. Asked at start-up and by `doctor`."""
+
+
+@hookspec
+def accel_check(settings: Settings, engine: EngineInfo) -> None:
+    """Raise `AccelError` if the plugin cannot serve this engine. No weights have loaded yet."""
+
+
+@hookspec
+def accel_linear(
+    settings: Settings, engine: EngineInfo, layer: LinearLayer
+) -> LinearImplementation | LeftAlone | None:
+    """Take over a linear layer, or say why not."""
+
+
+@hookspec
+def accel_warm_up(
+    settings: Settings, engine: EngineInfo, linears: Sequence[LinearImplementation]
+) -> Mapping[str, Any] | None:
+    """Tune and compile for the plugin's loaded layers. What it returns joins the report."""

@@ -1,0 +1,131 @@
+"""Find the installed plugins, and choose among them."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import pluggy
+
+from sglang_accel_plugins import hookspecs
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.hookspecs import EngineInfo, Problem
+from sglang_accel_plugins.settings import Option, Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """One plugin that loaded. It has a pluggy registry to itself, so that a fault stays its own."""
+
+    name: str
+    hook: pluggy.HookRelay
+    options: tuple[Option, ...]
+
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        """The plugin's answer, or None if it has none."""
+        answers = getattr(self.hook, hook)(**arguments)
+        return answers[0] if answers else None
+
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self.hook, hook).get_hookimpls())
+
+    def problems(self, device: str) -> list[Problem]:
+        return list(self.ask("accel_problems", device=device) or ())
+
+    def check(self, settings: Settings, engine: EngineInfo) -> None:
+        self.ask("accel_check", settings=settings, engine=engine)
+        if problems := self.problems(engine.device):
+            raise AccelError(f"The {self.name} plugin cannot run. {' '.join(map(str, problems))}")
+
+
+class Manager:
+    """The plugins behind some entry points. One that fails to load harms only who asks for it."""
+
+    def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
+        self.plugins: dict[str, Plugin] = {}
+        self.broken: dict[str, str] = {}
+        for entry in sorted(entry_points, key=lambda entry: entry.name):
+            try:
+                if entry.name in self.names:
+                    raise AccelError("two installed packages give a plugin this name")
+                self.plugins[entry.name] = self._load(entry)
+            except Exception as error:
+                self.set_aside(entry.name, f"{type(error).__name__}: {error}")
+
+    def _load(self, entry: metadata.EntryPoint) -> Plugin:
+        registry = pluggy.PluginManager(hookspecs.GROUP)
+        registry.add_hookspecs(hookspecs)
+        registry.register(entry.load(), entry.name)
+        registry.check_pending()
+        options = tuple(option for answer in registry.hook.accel_options() for option in answer)
+        types = {"plugin": list, "no_plugin": list} | {o.name: o.type for o in self.options}
+        for option in options:
+            if types.get(option.name, option.type) is not option.type:
+                raise AccelError(f"{option.flag} is already an option of another type")
+        return Plugin(entry.name, registry.hook, options)
+
+    def set_aside(self, name: str, reason: str) -> None:
+        logger.warning("The %s plugin failed to load: %s", name, reason)
+        self.plugins.pop(name, None)
+        self.broken[name] = reason
+
+    @property
+    def names(self) -> list[str]:
+        return sorted([*self.plugins, *self.broken])
+
+    @property
+    def options(self) -> list[Option]:
+        """Each option once, with the help of every plugin that offers it."""
+        merged: dict[str, Option] = {}
+        for plugin in self.plugins.values():
+            for option in plugin.options:
+                earlier = f"{merged[option.name].help} " if option.name in merged else ""
+                merged[option.name] = Option(option.name, earlier + option.help, option.type)
+        return list(merged.values())
+
+    def select(self, settings: Settings) -> list[Plugin]:
+        """The plugins that these settings turn on."""
+        self._check_names(settings)
+        asked = [
+            plugin
+            for plugin in self.plugins.values()
+            if plugin.name in settings.plugins or plugin.ask("accel_wanted", settings=settings)
+        ]
+        self._check_options_are_used(settings, asked)
+        return [plugin for plugin in asked if plugin.name not in settings.no_plugins]
+
+    def _check_names(self, settings: Settings) -> None:
+        for name in (*settings.plugins, *settings.no_plugins):
+            if name not in self.names:
+                known = ", ".join(self.names) or "none"
+                raise AccelError(f"Unknown plugin {name!r}. Installed plugins: {known}.")
+        for name in settings.plugins:
+            if name in settings.no_plugins:
+                raise AccelError(f"Both --plugin and --no-plugin name {name!r}. Remove one.")
+            if name in self.broken:
+                raise AccelError(f"The {name} plugin failed to load: {self.broken[name]}")
+
+    def _check_options_are_used(self, settings: Settings, asked: list[Plugin]) -> None:
+        """An option that no plugin acts on would leave the engine stock without a word."""
+        for option in self.options:
+            owners = {
+                plugin.name
+                for plugin in self.plugins.values()
+                if any(own.name == option.name for own in plugin.options)
+            }
+            value = settings.get(option.name)
+            heard = owners & {plugin.name for plugin in asked} or owners <= {*settings.no_plugins}
+            if value is not None and not heard:
+                raise AccelError(
+                    f"{option.flag} {value!r} turns on no plugin "
+                    f"(it is an option of {', '.join(sorted(owners))}). {option.help}"
+                )
+
+
+@functools.cache
+def installed() -> Manager:
+    return Manager(metadata.entry_points(group=hookspecs.GROUP))

@@ -1,0 +1,30 @@
+"""The activation report: for each active plugin's name, what it really did."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+Report = dict[str, dict[str, Any]]
+
+
+def join_stages(stages: Sequence[Report]) -> Report:
+    """One report for a model whose layers are spread over pipeline stages."""
+    joined = {name: dict(entry) for name, entry in stages[0].items()}
+    for stage in stages[1:]:
+        for name, entry in stage.items():
+            joined[name]["layers"] += entry["layers"]
+            for key in ("left_alone", "notes"):
+                joined[name][key] = dict(Counter(joined[name][key]) + Counter(entry[key]))
+    return joined
+
+
+def describe(report: Report) -> list[str]:
+    """One line for each plugin."""
+    lines = []
+    for name, entry in report.items():
+        facts = [f"{key}={value}" for key, value in entry.items() if not isinstance(value, dict)]
+        parts = [" ".join(facts)]
+        parts += [f"{count} with {note}" for note, count in entry["notes"].items()]
+        parts += [f"{count} left alone: {why}" for why, count in entry["left_alone"].items()]
+        lines.append(f"accel plugin {name}: {'; '.join(parts)}")
+    return lines

@@ -1,0 +1,60 @@
+"""What the user asked for: the options that plugins offer, and a frozen record of their values."""
+
+import builtins
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_accel_plugins.errors import AccelError
+
+
+@dataclass(frozen=True)
+class Option:
+    """A flag, `--config` key and `Engine` keyword. Several plugins may offer the same one."""
+
+    name: str
+    """The keyword, such as `torchao_config`. The flag is `--torchao-config`."""
+    help: str
+    """What the option does and which values it takes. Errors quote it."""
+    type: builtins.type[str | int | float | bool] = str
+    """`bool` makes a flag that takes no value."""
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Made once from the flags or keywords, and sent to every worker."""
+
+    plugins: tuple[str, ...] = ()
+    no_plugins: tuple[str, ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The value that the user gave for an option, or else `default`."""
+        return dict(self.options).get(name, default)
+
+
+def read_settings(values: Mapping[str, Any], options: Iterable[Option]) -> Settings:
+    """Pick our part out of parsed flags or `Engine` keywords."""
+    given = {}
+    for option in options:
+        value = values.get(option.name)
+        # Old commands pass an empty string for "not set".
+        if value is None or value == "" or (option.type is bool and value is False):
+            continue
+        if type(value) is not option.type and (type(value), option.type) != (int, float):
+            raise AccelError(f"{option.name} takes a {option.type.__name__}, not {value!r}.")
+        given[option.name] = value
+    return Settings(_names(values, "plugin"), _names(values, "no_plugin"), tuple(given.items()))
+
+
+def _names(values: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    value = values.get(key)
+    items = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
+        raise AccelError(f"{key} takes a plugin's name or a list of names, not {value!r}.")
+    names = (name.strip() for item in items for name in item.split(","))
+    return tuple(dict.fromkeys(name for name in names if name))
