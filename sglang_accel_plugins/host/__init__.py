@@ -1,0 +1,1 @@
+"""The only code that imports SGLang. Importing this package itself loads nothing of it."""

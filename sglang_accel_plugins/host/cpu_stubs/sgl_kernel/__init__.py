@@ -1,0 +1,41 @@
+"""Stands in for SGLang's compiled CUDA kernels during a dry run on the CPU.
+
+SGLang imports the real package before any plugin loads, and that import needs a CUDA driver.
+Here every name imports, and calling one is an error.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+class _StandIn:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> "_StandIn":
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return _StandIn(f"{self._name}.{attribute}")
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise RuntimeError(f"{self._name} needs a GPU, and this is a dry run on the CPU.")
+
+
+__getattr__ = _StandIn(__name__).__getattr__
+
+
+class _Submodules:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader, is_package=True) if name.startswith("sgl_kernel.") else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = _StandIn(module.__name__).__getattr__
+
+
+sys.meta_path.insert(0, _Submodules())

@@ -1,0 +1,59 @@
+"""Start SGLang from command-line flags, for `sglang-accel`."""
+
+import contextlib
+import importlib
+import importlib.util
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host import entry
+
+
+def load_plugins() -> None:
+    from sglang.srt import plugins
+
+    plugins.load_plugins()
+    entry.register()  # Also where SGLANG_PLUGINS left us out, and with its errors unswallowed.
+
+
+@contextlib.contextmanager
+def running(flags: Sequence[str]) -> Iterator[Any]:
+    """An `Engine` with the flags of `sglang serve`."""
+    load_plugins()
+    from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.server_args import prepare_server_args
+
+    engine = Engine(server_args=prepare_server_args(list(flags)))
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
+
+
+def one_batch(flags: Sequence[str]) -> None:
+    """Run SGLang's one-batch benchmark, which loads no plugins and ignores a rank's failure."""
+    load_plugins()
+    renamed = importlib.util.find_spec("sglang.benchmark.model_batch")  # Its name from 1.0.1.
+    benchmark: Any = importlib.import_module(
+        renamed.name if renamed else "sglang.benchmark.one_batch"
+    )
+    ranks = []
+
+    def new_rank(target: Callable[..., None], args: Sequence[Any]) -> multiprocessing.Process:
+        ranks.append(multiprocessing.Process(target=_rank_main, args=(target, *args)))
+        return ranks[-1]
+
+    benchmark.multiprocessing = SimpleNamespace(Process=new_rank)
+    sys.argv = ["sglang-accel one-batch", *flags]
+    benchmark.cli_main()
+    if failed := sum(rank.exitcode != 0 for rank in ranks):
+        raise AccelError(f"{failed} of {len(ranks)} ranks failed. The log above says why.")
+
+
+def _rank_main(work: Callable[..., None], *arguments: Any) -> None:
+    load_plugins()
+    work(*arguments)

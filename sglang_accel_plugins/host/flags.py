@@ -1,0 +1,91 @@
+"""Add the plugins' options to SGLang's command line, `--config` YAML and `Engine` keywords."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sglang_accel_plugins import manager
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.settings import Settings, read_settings
+
+
+def install() -> None:
+    _set_aside_clashes()
+    seams.ADD_FLAGS.wrap(_add_flags)
+    seams.READ_FLAGS.wrap(_read_flags)
+    seams.ENGINE_ARGS.replace(staticmethod(_taking_our_keywords(seams.ENGINE_ARGS.get())))
+
+
+def settings_of(server_args: Any) -> Settings:
+    # Attributes that start with "_" escape the record's write seal, and are pickled with it.
+    return getattr(server_args, "_accel_settings", Settings())
+
+
+@contextlib.contextmanager
+def plain_errors(server_args: Any) -> Iterator[None]:
+    """On a command line, end with our message alone, as a bad flag does."""
+    try:
+        yield
+    except AccelError as error:
+        if getattr(server_args, "_accel_from_flags", False):
+            raise SystemExit(f"error: {error}") from None
+        raise
+
+
+def _set_aside_clashes() -> None:
+    """argparse refuses a flag twice over, which would stop every engine on this machine."""
+    plugins = manager.installed()
+    taken = set(seams.SERVER_ARGS.get().__struct_fields__) | {"config", "help"}
+    for plugin in list(plugins.plugins.values()):
+        if clashes := [option.flag for option in plugin.options if option.name in taken]:
+            plugins.set_aside(plugin.name, f"SGLang has its own {', '.join(clashes)}")
+
+
+class _Extend(argparse._StoreAction):
+    """`action="extend"`, as a store action: SGLang's YAML reader refuses other kinds."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *values])
+
+
+def _add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
+    result = original(parser)
+    plugins = manager.installed()
+    group = parser.add_argument_group("sglang-accel-plugins")
+    for flag, effect in (("--plugin", "on"), ("--no-plugin", "off")):
+        text = f"Turn plugins {effect}. Repeat it or use commas: {','.join(plugins.names)}."
+        group.add_argument(flag, action=_Extend, nargs="+", metavar="NAME", help=text)
+    for option in plugins.options:
+        kind: Any = {"action": "store_true"} if option.type is bool else {"type": option.type}
+        group.add_argument(option.flag, help=option.help.replace("%", "%%"), **kind)
+    return result
+
+
+def _read_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+    server_args = original(cls, args)
+    server_args._accel_from_flags = True
+    with plain_errors(server_args):
+        _attach(server_args, vars(args))
+    return server_args
+
+
+def _taking_our_keywords(server_args_class: Any) -> Callable[..., Any]:
+    """`Engine.__init__` loads plugins itself, too late to wrap it. It reads this class later."""
+    ours = {"plugin", "no_plugin", *(option.name for option in manager.installed().options)}
+
+    def make(**keywords: Any) -> Any:
+        server_args = server_args_class(**{k: v for k, v in keywords.items() if k not in ours})
+        _attach(server_args, keywords)
+        return server_args
+
+    # SGLang 1.0.1 looks keywords up here.
+    make.__struct_fields__ = server_args_class.__struct_fields__  # type: ignore[attr-defined]
+    return make
+
+
+def _attach(server_args: Any, values: dict[str, Any]) -> None:
+    plugins = manager.installed()
+    server_args._accel_settings = read_settings(values, plugins.options)
+    plugins.select(server_args._accel_settings)  # A misspelt name need not wait for a download.

@@ -1,0 +1,131 @@
+"""In each rank: offer the model's layers to the plugins while the host builds and loads it."""
+
+import inspect
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from sglang_accel_plugins import manager
+from sglang_accel_plugins.activation import Activation
+from sglang_accel_plugins.host import flags, layers, preflight, seams
+from sglang_accel_plugins.host.method import PluginMethod
+from sglang_accel_plugins.host.staging import Staging
+from sglang_accel_plugins.report import Report, describe
+
+logger = logging.getLogger(__name__)
+
+
+def install() -> None:
+    seams.LOAD_MODEL.wrap(_load_model)
+    seams.BUILD_MODEL.wrap(_build_model)
+    seams.NEW_LINEAR.wrap(_new_linear)
+    seams.SIZE_KV_CACHE.wrap(_size_kv_cache)
+
+
+class Load:
+    """The loading of this rank's model."""
+
+    under_way: "Load | None" = None
+    finished: "Load | None" = None
+
+    def __init__(self, activation: Activation) -> None:
+        self.activation = activation
+        self.report: Report = {}
+        self.memory: dict[str, int | None] = {}
+        self._stagings: list[Staging] = []
+        self._progress: tqdm[Any] | None = None
+
+    def intercept_weights(self, model: torch.nn.Module) -> None:
+        """Done once the model is built, since some models give a layer a loader of their own."""
+        for reason in layers.other_weights(model):
+            self.activation.withhold(reason)
+        self.activation.check_each_took_some()
+        self._progress = tqdm(
+            desc="Converting layers",
+            total=len(self.activation.linears),
+            disable=seams.PARALLEL.get()().tp_rank != 0,
+        )
+        for name, module in model.named_modules():
+            if isinstance(method := getattr(module, "quant_method", None), PluginMethod):
+                parts = (module.weight, method.described, method.implementation)
+                self._stagings.append(Staging(name, *parts, self._progress.update))
+                if layers.ignores_own_keys_and_values(model, name):
+                    self._stagings[-1].fill_with_zeros(method.described.shards[0])
+
+    def finish(self, runner: Any) -> None:
+        for staging in self._stagings:
+            if runner.load_config.load_format == "dummy":
+                staging.fill_at_random()
+            staging.check_loaded()
+        if self._progress is not None:
+            self._progress.close()
+        self.report = self.activation.warm_up()
+        for line in describe(self.report):
+            logger.info(line)
+
+        tensors = itertools.chain(runner.model.parameters(), runner.model.buffers())
+        hosts = sum(tensor.size().numel() * tensor.dtype.itemsize for tensor in tensors)
+        stored = sum(linear.stored_bytes for linear in self.activation.linears)
+        peak = torch.cuda.max_memory_allocated() if runner.device == "cuda" else None
+        self.memory = {"weight_bytes": hosts + stored, "load_peak_bytes": peak}
+
+
+def _load_model(original: Callable[[Any], None], runner: Any) -> None:
+    settings = flags.settings_of(runner.server_args)
+    if runner.is_draft_worker:
+        if Load.finished:
+            for entry in Load.finished.report.values():
+                entry["left_alone"]["the draft model stays as it is"] = 1
+        return original(runner)
+    engine = preflight.engine_info(runner.server_args, runner.model_config)
+    plugins = manager.installed().select(settings)
+    for plugin in plugins:
+        plugin.check(settings, engine)  # Again, for this rank's own GPU.
+    load = Load(Activation(plugins, settings, engine))
+    Load.under_way = load if load.activation.replaces_linears else None
+    try:
+        original(runner)
+    finally:
+        Load.under_way = None
+    load.finish(runner)
+    Load.finished = load
+
+
+def _build_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    model = original(*arguments, **keywords)
+    if Load.under_way:
+        Load.under_way.intercept_weights(model)
+    return model
+
+
+def _new_linear(
+    original: Callable[..., None], layer: Any, *arguments: Any, **keywords: Any
+) -> None:
+    original(layer, *arguments, **keywords)
+    if load := Load.under_way:
+        given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
+        name = given.get("prefix", "")
+        if reason := layers.reason_to_withhold(layer, name):
+            load.activation.withhold(reason)
+        else:
+            layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
+
+
+def _size_kv_cache(
+    original: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """Hold the plugins' scratch memory while the host counts what is free."""
+    linears = Load.finished.activation.linears if Load.finished else []
+    scratch = max((linear.scratch_bytes for linear in linears), default=0)
+    if runner.is_draft_worker or not scratch:
+        return original(runner, *arguments, **keywords)
+    # CUDA graphs allocate from a pool of their own, so there can be two of it.
+    held = torch.empty(2 * scratch, dtype=torch.uint8, device=runner.device)
+    result = original(runner, *arguments, **keywords)
+    del held
+    torch.cuda.empty_cache()
+    return result

@@ -1,0 +1,115 @@
+"""Everything in SGLang that this package patches or depends on, in one table."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+TESTED_VERSIONS = ("0.5.23", "1.0.1")
+
+
+@dataclass(frozen=True)
+class Seam:
+    target: str
+    """`module:attribute`, below `sglang.srt`."""
+    parameters: tuple[str, ...] = ()
+    """Parameters that we pass or read by name."""
+
+    @property
+    def name(self) -> str:
+        return "sglang.srt." + self.target.replace(":", ".")
+
+    def get(self) -> Any:
+        return pkgutil.resolve_name("sglang.srt." + self.target)
+
+    def fault(self) -> str | None:
+        """How the installed SGLang differs from what we expect here, if it does."""
+        try:
+            found = self.get()
+        except Exception as error:
+            return f"{self.name} is missing ({type(error).__name__}: {error})"
+        for parameter in self.parameters:
+            if parameter not in inspect.signature(found).parameters:
+                return f"{self.name} has no parameter {parameter!r}"
+        return None
+
+    def replace(self, value: Any) -> None:
+        setattr(*self._place(), value)
+
+    def wrap(self, around: Callable[..., Any]) -> None:
+        """Have the host call `around(original, *arguments)` in place of the original."""
+        stored = inspect.getattr_static(*self._place())
+        decorated = isinstance(stored, staticmethod | classmethod)
+        original = stored.__func__ if decorated else stored
+
+        @functools.wraps(original)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            return around(original, *arguments, **keywords)
+
+        self.replace(type(stored)(wrapper) if decorated else wrapper)
+
+    def _place(self) -> tuple[Any, str]:
+        owner, _, attribute = self.name.rpartition(".")
+        return pkgutil.resolve_name(owner), attribute
+
+
+# Taking the user's request. With these alone, we can say what else is missing.
+SERVER_ARGS = Seam("server_args:ServerArgs")
+ADD_FLAGS = Seam("server_args:ServerArgs.add_cli_args", ("parser",))
+READ_FLAGS = Seam("server_args:ServerArgs.from_cli_args", ("args",))
+RESOLVE = Seam("server_args:ServerArgs.resolve_once")
+ENGINE_ARGS = Seam("entrypoints.engine:Engine.server_args_class")
+REQUEST = (SERVER_ARGS, ADD_FLAGS, READ_FLAGS, RESOLVE, ENGINE_ARGS)
+
+# Reading the engine's settings.
+CURRENT_ARGS = Seam("runtime_context:get_server_args")
+RESOLVED_ARGS = Seam("arg_groups.overrides:resolving_view")
+MODEL_CONFIG = Seam("arg_groups.overrides:model_config_of")
+PARALLEL = Seam("runtime_context:get_parallel")
+FIELDS = tuple(
+    Seam(f"server_args:ServerArgs.{field}")
+    for field in (
+        "device",
+        "json_model_override_args",
+        "load_format",
+        "cpu_offload_gb",
+        "offload_group_size",
+        "startup_weight_load_mode",
+        "weight_cache_mode",
+        "enable_deterministic_inference",
+    )
+)
+
+# Loading the model.
+LOAD_MODEL = Seam("model_executor.model_runner:ModelRunner.load_model")
+SIZE_KV_CACHE = Seam("model_executor.model_runner:ModelRunner.alloc_memory_pool")
+BUILD_MODEL = Seam("model_loader.loader:_initialize_model")
+NEW_LINEAR = Seam("layers.linear:LinearBase.__init__", ("prefix",))
+REPLICATED_LINEAR = Seam("layers.linear:ReplicatedLinear")
+EMBEDDING = Seam("layers.vocab_parallel_embedding:VocabParallelEmbedding")
+EXPERTS = Seam("layers.moe.fused_moe_triton.layer:FusedMoE")
+METHOD_BASE = Seam("layers.quantization.base_config:LinearMethodBase")
+PLAIN_METHOD = Seam("layers.quantization.unquant:UnquantizedLinearMethod")
+CREATE_WEIGHTS = Seam(
+    "layers.quantization.unquant:UnquantizedLinearMethod.create_weights",
+    ("layer", "input_size_per_partition", "output_partition_sizes", "params_dtype"),
+)
+APPLY = Seam("layers.quantization.unquant:UnquantizedLinearMethod.apply", ("layer", "x", "bias"))
+
+# Reporting back.
+RANK_READY = Seam("managers.scheduler:Scheduler.get_init_info")
+REPLICAS_STARTED = Seam(
+    "managers.data_parallel_controller:DataParallelController._record_scheduler_init_infos",
+    ("infos",),
+)
+REPLICAS_READY = Seam("managers.data_parallel_controller:DataParallelController.get_init_info")
+ALL_READY = Seam("entrypoints.engine:_wait_for_scheduler_ready")
+END_ENGINE = Seam("entrypoints.engine:kill_process_tree")
+
+ALL = (*(seam for seam in list(globals().values()) if isinstance(seam, Seam)), *FIELDS)
+
+
+def faults(seams: Iterable[Seam] = ALL) -> list[str]:
+    return [fault for seam in seams if (fault := seam.fault())]
