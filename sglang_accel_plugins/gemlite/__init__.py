@@ -1,0 +1,81 @@
+"""Low-bit weights, quantized on load.
+
+Every engine imports this module, so whatever needs torch or gemlite is imported inside a hook.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sglang_accel_plugins import (
+    AccelError,
+    EngineInfo,
+    LeftAlone,
+    LinearImplementation,
+    LinearLayer,
+    Option,
+    Problem,
+    Settings,
+    hookimpl,
+)
+from sglang_accel_plugins.gemlite import requirements
+from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
+
+
+def _scheme(settings: Settings) -> Scheme:
+    return Scheme.parse(settings.get("torchao_config", DEFAULT))
+
+
+@hookimpl
+def accel_options() -> Iterable[Option]:
+    return [Option("torchao_config", HELP)]
+
+
+@hookimpl
+def accel_wanted(settings: Settings) -> bool:
+    return str(settings.get("torchao_config", "")).startswith("gemlite")
+
+
+@hookimpl
+def accel_problems(device: str) -> Iterable[Problem]:
+    return requirements.problems(device)
+
+
+@hookimpl
+def accel_check(settings: Settings, engine: EngineInfo) -> None:
+    scheme = _scheme(settings)
+    if engine.quantization:
+        raise AccelError(
+            f"{scheme} needs 16-bit weights, but this model is already quantized "
+            f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
+            "or serve this one with --no-plugin gemlite."
+        )
+    if engine.device == "cuda" and engine.dtype.itemsize != 2:
+        raise AccelError(
+            f"{scheme} cannot run in {engine.dtype} on a GPU. Use --dtype float16 or bfloat16."
+        )
+    if engine.deterministic:
+        raise AccelError(
+            f"{scheme} picks its kernel by batch size, so results vary slightly with the batch. "
+            "Drop --enable-deterministic-inference, or use --no-plugin gemlite."
+        )
+
+
+@hookimpl
+def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation | LeftAlone:
+    from sglang_accel_plugins.gemlite.linear import PackedLinear
+
+    if layer.inputs < SMALLEST_GROUP or not layer.outputs:
+        return LeftAlone("narrower than one group")
+    if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
+        return LeftAlone("the model keeps it in 32 bits")
+    return PackedLinear(layer, _scheme(settings))
+
+
+@hookimpl
+def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
+    details = {"scheme": str(_scheme(settings))}
+    if engine.device != "cuda":
+        return details
+    from sglang_accel_plugins.gemlite.warm_up import warm_up
+
+    return details | warm_up([linear.weight for linear in linears])
