@@ -1,0 +1,35 @@
+"""The `sglang-accel` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from sglang_accel_plugins.cli import compare, doctor, generate, one_batch, tune
+from sglang_accel_plugins.errors import AccelError
+
+_COMMANDS = {
+    "doctor": doctor,
+    "generate": generate,
+    "compare": compare,
+    "tune": tune,
+    "one-batch": one_batch,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(
+        prog="sglang-accel", description="Check, try and measure accelerator plugins for SGLang."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        commands.add_parser(name, help=module.__doc__)
+    # Each command reads its own arguments, most of which it passes on to SGLang.
+    command = _COMMANDS[parser.parse_args(arguments[:1]).command]
+    try:
+        return int(command.main(arguments[1:]))
+    except AccelError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,72 @@
+"""Command lines that mix a command's own options with flags for SGLang."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host import dry_run
+
+
+def new_parser(
+    command: str, description: str | None, model: str = "MODEL"
+) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"sglang-accel {command}",
+        usage=f"%(prog)s {model} [options] [flags of sglang serve]",
+        description=description,
+        allow_abbrev=False,
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def parse(
+    parser: argparse.ArgumentParser, arguments: Sequence[str], default_model: str | None = None
+) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own options, and the flags for SGLang, which include the model."""
+    options, flags = parser.parse_known_args(name_model(arguments))
+    if not (peek(flags).model_path or peek(flags).config):
+        if default_model is None:
+            parser.error("name a model: a folder, or an id on the Hugging Face Hub")
+        flags = ["--model-path", default_model, *flags]
+    return options, flags
+
+
+def name_model(arguments: Sequence[str]) -> list[str]:
+    """Turn a leading MODEL into `--model-path MODEL`, as `sglang serve` does."""
+    leads = bool(arguments) and not arguments[0].startswith("-")
+    return ["--model-path", *arguments] if leads else list(arguments)
+
+
+def peek(flags: Sequence[str]) -> argparse.Namespace:
+    """The few flags that matter before SGLang may be imported."""
+    parser = argparse.ArgumentParser(prog="sglang-accel", add_help=False, allow_abbrev=False)
+    parser.add_argument("--model-path", "--model")
+    parser.add_argument("--config")
+    parser.add_argument("--device")
+    return parser.parse_known_args(flags)[0]
+
+
+def default_device() -> str:
+    if importlib.util.find_spec("sglang") is None:
+        raise AccelError("SGLang is not installed. Run: pip install sglang==0.5.23")
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def prepare(flags: Sequence[str]) -> list[str]:
+    """Set up a dry run where one is asked for or there is no GPU. Returns the flags to use."""
+    known, found = peek(flags), default_device()
+    if known.device is None and found == "cpu":
+        print("No GPU was found, so this is a dry run on the CPU.", file=sys.stderr)
+    elif known.device != "cpu":
+        return list(flags)
+    dry_run.enter()
+    return [*dry_run.FLAGS, *flags]
