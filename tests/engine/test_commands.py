@@ -1,0 +1,67 @@
+"""`sglang-accel`, on the real engine."""
+
+import json
+
+DRY = ("--device", "cpu")
+
+
+def test_doctor_finds_every_seam(host):
+    outcome = host.accel("doctor", "--json")
+    findings = json.loads(outcome.output)
+    assert findings["host"]["problems"] == []
+    assert (findings["host"]["version"], findings["host"]["tested"]) == (host.version, True)
+    assert findings["plugins"]["gemlite"] == {"available": True, "problems": []}
+    assert outcome.code == 0
+
+
+def test_generate(new_host, llama):
+    outcome = new_host.accel("generate", llama, *DRY, "--plugin", "gemlite", "--prompt", "[b]Hi")
+    report, _, prompt, text = outcome.output.split("\n", 3)
+    assert "gemlite: backend=reference scheme=gemlite-32-4-64 layers=8" in report
+    assert prompt == "> [b]Hi"
+    assert text.strip()
+    assert outcome.code == 0
+
+
+def test_tune_says_that_a_dry_run_tunes_nothing(old_host, llama):
+    outcome = old_host.accel("tune", llama, *DRY, "--torchao-config", "gemlite-2-32")
+    assert "scheme=gemlite-32-2-32 layers=8" in outcome.output
+    assert "nothing was tuned" in outcome.output
+    assert outcome.code == 0
+
+
+def test_one_batch_has_the_plugin_in_every_rank(host, llama, tmp_path):
+    sizes = ("--batch-size", 2, "--input", 16, "--output", 4)
+    result = ("--result-filename", tmp_path / "result")
+    outcome = host.accel(
+        "one-batch", llama, *DRY, "--tp", 2, "--plugin", "gemlite", *sizes, *result
+    )
+    assert outcome.log.count("accel plugin gemlite: backend=reference") == 2
+    assert json.loads((tmp_path / "result").read_text())["median_decode_latency"] > 0
+    assert outcome.code == 0
+
+
+def test_compare(old_host, llama, tmp_path):
+    outcome = old_host.accel(
+        *("compare", llama, *DRY, "--load-format", "dummy", "--json", tmp_path / "out.json"),
+        *("--variant", "--torchao-config=gemlite-4-0", "--variant", "--plugin gemlite"),
+        *("--batch-size", 1, 2, "--input-len", 32, "--output-len", 16, "--repeats", 3),
+        # Shared file names would collide, since each run has a process group of its own.
+        variables={"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""},
+    )
+    document = json.loads((tmp_path / "out.json").read_text())
+    stock, bad, packed = document["runs"]
+    assert (document["format"], document["versions"]["sglang"]) == (1, old_host.version)
+    assert stock["accel_plugins"] == {}
+    assert packed["accel_plugins"]["gemlite"]["layers"] == 8
+
+    # Each of 294,912 weights goes from 4 bytes to half a byte, plus 8 bytes for each 64.
+    assert stock["weight_bytes"] - packed["weight_bytes"] == 294_912 * (4 - 0.5 - 8 / 64)
+    ours, theirs = (run["batches"]["2"]["decode_step_ms"] for run in (packed, stock))
+    assert ours["min"] <= ours["median"] <= ours["max"]
+    assert packed["ratios"]["decode_step_2"] == ours["median"] / theirs["median"]
+    assert f"{ours['median']:.2f} ms ({packed['ratios']['decode_step_2']:.2f}x)" in outcome.output
+
+    assert "Unknown scheme" in bad["error"]
+    assert "variant 1 failed: Unknown scheme" in outcome.output
+    assert outcome.code == 1

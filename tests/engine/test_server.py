@@ -1,0 +1,53 @@
+"""The flag on SGLang's two ways to start a server."""
+
+import sys
+
+import transformers
+
+from tests.support import models, reference
+from tests.support.engines import request
+
+SERVE = [sys.executable, "-c", "from sglang.cli.main import main; main()", "serve"]
+
+
+def test_sglang_serve_at_tp_2(host, tmp_path):
+    # Biases, a tied head, and a width whose halves of 96 take no group of 64.
+    changes = {"intermediate_size": 192, "tie_word_embeddings": True}
+    folder = models.save(models.build(transformers.Qwen2Config(**models.SMALL | changes)), tmp_path)
+    flags = ["--torchao-config", "gemlite-32-4-64", "--tp", "2", "--tokenizer-worker-num", "2"]
+
+    with host.serve([*SERVE, "--model-path", folder, *flags]) as (send, log):
+        answers = send("/generate", request(models.prompts(1, 3, 70)))
+        infos = [send("/server_info") for _ in range(8)]
+        assert log().count("accel plugin gemlite: backend=reference") == 2
+
+    reference.assert_matches(answers, reference.load(folder, bits=4, ranks=2))
+    assert infos[0]["version"] == host.version
+    for info in infos:
+        assert info["accel_plugins"] == {
+            "gemlite": {
+                "backend": "reference",
+                "scheme": "gemlite-32-4-64",
+                "layers": 8,
+                "ranks": 2,
+                "left_alone": {"the embedding and the head stay 16-bit": 2},
+                "notes": {"group 32, since 64 does not divide 96": 2},
+            }
+        }
+
+
+def test_launch_server_at_dp_2_from_yaml(host, llama, tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text("plugin: [gemlite]\ntorchao-config: gemlite-8-8-None\ndp-size: 2\n")
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", llama]
+    # Each replica has a process group of its own, so they cannot share a rendezvous file.
+    own_groups = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""}
+
+    with host.serve([*command, "--config", str(config)], variables=own_groups) as (send, _):
+        body = request(models.prompts(20))
+        answers = [send("/generate", body | {"routed_dp_rank": rank})[0] for rank in (0, 1)]
+        report = send("/server_info")["accel_plugins"]["gemlite"]
+
+    assert [answer["meta_info"]["dp_rank"] for answer in answers] == [0, 1]
+    reference.assert_matches(answers, reference.load(llama, bits=8, group=None))
+    assert (report["scheme"], report["layers"], report["ranks"]) == ("gemlite-8-8-None", 8, 2)

@@ -1,0 +1,92 @@
+"""Trained weights in the real engine on a GPU."""
+
+import pytest
+import torch
+
+from tests.support import models, packages, reference
+from tests.support.engines import request
+
+pytestmark = pytest.mark.gpu
+
+ENGINE = {
+    "attention_backend": "triton",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "disable_flashinfer_autotune": True,
+    "disable_radix_cache": True,
+    "cuda_graph_bs_decode": [1, 16],
+    "cuda_graph_bs_prefill": [64, 1024],
+    "max_total_tokens": 8192,
+    "max_running_requests": 16,
+    "mem_fraction_static": 0.6,
+    "log_level": "info",
+}
+NO_GRAPHS = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
+BATCHES = [models.prompts(50), models.prompts(*range(40, 52)), models.prompts(700, 611)]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return models.save(models.trained_llama("cuda"), tmp_path_factory.mktemp("trained"))
+
+
+def check(host, folder, scheme, dtype, settings, variables=None):
+    keywords = ENGINE | {"model_path": folder, "torchao_config": scheme, "dtype": dtype} | settings
+    calls = [["generate", request(batch, new_tokens=24)] for batch in BATCHES]
+    results, outcome = host.script(
+        {"engine": keywords, "calls": calls}, dry=False, variables=variables
+    )
+    assert outcome.code == 0
+    report = results[0]["info"]["accel_plugins"]["gemlite"]
+    assert (report["backend"], report["layers"]) == ("triton", 8)
+
+    answers = [answer for batch in results[0]["answers"] for answer in batch]
+    place = {"dtype": getattr(torch, dtype), "device": "cuda"}
+    quantized = reference.load(folder, bits=4, **place)
+    rounded = reference.logprobs(quantized, answers)
+    exact = reference.logprobs(quantized.float(), answers)
+    unquantized = reference.logprobs(reference.load(folder, **place).float(), answers)
+    ours = reference.engine_logprobs(answers)
+    error, rounding, quantizing = ((s - exact).abs() for s in (ours, rounded, unquantized))
+    print(
+        f"MEAN ERROR {host.version} {scheme} {dtype} {settings}: engine {error.mean():.5f}, "
+        f"transformers {rounding.mean():.5f}, unquantized {quantizing.mean():.5f}"
+    )
+    # The yardstick is what 16-bit arithmetic costs transformers on the same weights.
+    assert error.mean() < 2 * rounding.mean() < quantizing.mean()
+    assert error.max() < 4 * rounding.max()
+    return report, outcome.log
+
+
+def test_with_cuda_graphs_then_a_warm_restart_without_them(old_host, trained, tmp_path):
+    cache = {"SGLANG_ACCEL_CACHE_DIR": str(tmp_path)}
+    cold, _ = check(old_host, trained, "gemlite-32-4-64", "float16", {}, cache)
+    warm, _ = check(old_host, trained, "gemlite-32-4-64", "float16", NO_GRAPHS, cache)
+    assert (cold["tuned"], warm["tuned"]) == (4, 0)
+    assert warm["kernels"] == cold["kernels"]
+
+
+def test_bfloat16_in_byte_words(new_host, trained):
+    check(new_host, trained, "gemlite-8-4-64", "bfloat16", {})
+
+
+def test_with_torch_compile(new_host, trained):
+    settings = {"enable_torch_compile": True, "torch_compile_max_bs": 16}
+    _, log = check(
+        new_host, trained, "gemlite-32-4-64", "float16", settings, {"TORCH_LOGS": "graph_code"}
+    )
+    assert "torch.ops.sglang_accel.packed_product" in log
+
+
+def test_scratch_memory_stays_out_of_the_kv_cache(old_host, trained, tmp_path):
+    total = torch.cuda.get_device_properties(0).total_memory
+    greedy = f"{packages.SCALER}\nScaled.scratch_bytes = {total // 16}"
+    host = old_host.with_path(packages.add_plugin(tmp_path, "scaler", greedy))
+    memory = {"max_total_tokens": None, "mem_fraction_static": 0.25}
+    keywords = ENGINE | NO_GRAPHS | memory | {"model_path": trained, "plugin": "scaler"}
+    [result], _ = host.script({"engine": keywords}, dry=False)
+    # Two layers, keys and values, two heads of 128, two bytes.
+    kv_cache = result["info"]["max_total_num_tokens"] * 2 * 2 * 2 * 128 * 2
+    # Twice the scratch takes half of the host's quarter. Without it, this would be near 0.25.
+    print(f"KV CACHE {kv_cache / total:.3f} of the GPU")
+    assert kv_cache / total < 0.18

@@ -1,0 +1,136 @@
+"""Run the real SGLang, always in other processes: a failing engine kills the one that made it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from sglang_accel_plugins.host import dry_run
+
+CPU = {
+    "device": "cpu",
+    "dtype": "float32",
+    "attention_backend": "torch_native",
+    "max_total_tokens": 2048,
+}
+ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
+TIMEOUT = 400
+
+
+def request(prompts, new_tokens=6):
+    """Arguments for `generate` that score every token."""
+    return {
+        "input_ids": prompts,
+        "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+
+
+def find_host(version):
+    """SGLang as installed, or as unpacked in a folder that SGLANG_ACCEL_TEST_HOSTS lists."""
+    folders = os.environ.get("SGLANG_ACCEL_TEST_HOSTS", "").split(os.pathsep)
+    if metadata.version("sglang") == version:
+        return Host(version, ())
+    for folder in filter(None, folders):
+        if any(d.version == version for d in metadata.distributions(name="sglang", path=[folder])):
+            return Host(version, (folder,))
+    if any(folders):
+        pytest.fail(f"SGLANG_ACCEL_TEST_HOSTS has no SGLang {version}")
+    pytest.skip(f"needs SGLang {version}, which ci/test installs")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    output: str
+    log: str
+
+
+@dataclass(frozen=True)
+class Host:
+    version: str
+    path: tuple[str, ...]
+
+    def with_path(self, folder):
+        return Host(self.version, (str(folder), *self.path))
+
+    @contextlib.contextmanager
+    def start(self, command, *, dry=True, variables=None):
+        """Yields the process, and a function that reads its output and its log."""
+        with tempfile.TemporaryDirectory() as folder:
+            env = os.environ | (dry_run.environment() if dry else {})
+            env |= {
+                "PYTHONPATH": os.pathsep.join(filter(None, [*self.path, env.get("PYTHONPATH")])),
+                "SGLANG_HOST_IP": "127.0.0.1",
+                "GLOO_SOCKET_IFNAME": "lo",
+                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
+                "SGLANG_ACCEL_CACHE_DIR": f"{folder}/cache",
+                "HF_HUB_OFFLINE": "1",
+                "OMP_NUM_THREADS": "1",
+                **(variables or {}),
+            }
+            files = Path(folder, "output"), Path(folder, "log")
+            with files[0].open("w") as output, files[1].open("w") as log:
+                process = subprocess.Popen(
+                    command, env=env, cwd=folder, stdout=output, stderr=log, start_new_session=True
+                )
+            try:
+                yield process, lambda: [file.read_text(errors="replace") for file in files]
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                print(files[1].read_text(errors="replace")[-12000:])
+
+    def run(self, command, **settings):
+        with self.start(command, **settings) as (process, read):
+            return Outcome(process.wait(TIMEOUT), *read())
+
+    def accel(self, *arguments, **settings):
+        """Run `sglang-accel`, which has to set up its dry run by itself."""
+        return self.run([*ACCEL, *map(str, arguments)], dry=False, **settings)
+
+    def script(self, *steps, **settings):
+        """Run the steps of driver.py in one process. Returns their results, and the outcome."""
+        with tempfile.TemporaryDirectory() as folder:
+            plan, results = Path(folder, "plan"), Path(folder, "results")
+            plan.write_text(json.dumps(steps))
+            driver = Path(__file__).with_name("driver.py")
+            outcome = self.run([sys.executable, driver, plan, results], **settings)
+            return json.loads(results.read_text()) if results.exists() else None, outcome
+
+    @contextlib.contextmanager
+    def serve(self, command, **settings):
+        """Yields a function that sends the server a request, and one that reads its log."""
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def send(route, body=None):
+            data = None if body is None else json.dumps(body).encode()
+            url, headers = f"http://127.0.0.1:{port}{route}", {"Content-Type": "application/json"}
+            with direct.open(urllib.request.Request(url, data, headers), timeout=TIMEOUT) as reply:
+                return json.load(reply)
+
+        flags = [*dry_run.FLAGS, "--host", "127.0.0.1", "--port", str(port)]
+        with self.start([*command, *flags], **settings) as (process, read):
+            deadline = time.monotonic() + TIMEOUT
+            while "ready to roll" not in read()[1]:
+                assert process.poll() is None, "the server stopped"
+                assert time.monotonic() < deadline, "the server did not start"
+                time.sleep(0.5)
+            yield send, lambda: read()[1]

@@ -1,0 +1,20 @@
+"""Put packages on a path, as pip would install them."""
+
+from pathlib import Path
+
+SCALER = Path(__file__).with_name("scaler.py").read_text()
+
+
+def add(folder, name, version="1", entry_points=""):
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (info / "entry_points.txt").write_text(entry_points)
+    return folder
+
+
+def add_plugin(folder, name, source, group="sglang_accel_plugins", attribute=""):
+    module = f"{name}_plugin"  # Not plain `name`: driver.py has this folder first on its path.
+    add(folder, name, entry_points=f"[{group}]\n{name} = {module}{attribute}\n")
+    (folder / f"{module}.py").write_text(source)
+    return folder

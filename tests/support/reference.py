@@ -1,0 +1,65 @@
+"""The right answers, from transformers and torchao alone. Nothing here uses our package."""
+
+import functools
+import math
+
+import torch
+import transformers
+from torchao.quantization import quant_primitives
+
+
+def hqq(weight, bits, group):
+    """The weight after HQQ, with scales and offsets kept in the weight's own type."""
+    solver = functools.partial(
+        quant_primitives.optimize_weights_proximal_legacy, dtype=torch.float32
+    )
+    group = math.gcd(group, weight.shape[1]) if group else weight.shape[1]
+    codes, scale, zero, _ = quant_primitives._choose_qparams_and_quantize_affine_hqq(
+        weight,
+        nbits=bits,
+        group_size=group,
+        compute_dtype=torch.float32,
+        device=weight.device,
+        raw_output=True,
+        optimize_weights=solver,
+    )
+    scale, offset = (t.to(weight.dtype).float()[..., None] for t in (scale, -zero * scale))
+    return (codes.unflatten(1, (-1, group)) * scale + offset).flatten(1).to(weight.dtype)
+
+
+def load(folder, bits=None, group=64, ranks=1, dtype=torch.float32, device="cpu"):
+    """The model, with each rank's part of every projection quantized if `bits` is given."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    model.requires_grad_(False)
+    for name, module in model.named_modules():
+        if bits and name.endswith("_proj") and ".experts." not in name:
+            for part in module.weight.chunk(ranks, dim=int(name.endswith(("o_proj", "down_proj")))):
+                part.copy_(hqq(part, bits, group))
+    return model
+
+
+def logprobs(model, answers):
+    """What `model` gives for each token that an engine scored, prompt and continuation alike."""
+    scores = []
+    for answer in answers:
+        ids = torch.tensor([token for _, token, *_ in _scored(answer)], device=model.device)
+        logits = model(ids[None]).logits[0, :-1].float()
+        scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu())
+    return torch.cat(scores)
+
+
+def engine_logprobs(answers):
+    return torch.tensor([score for answer in answers for score, *_ in _scored(answer)[1:]])
+
+
+def assert_matches(answers, model):
+    """For fp32 engines. Quantizing these models moves a score a thousand times as far."""
+    torch.testing.assert_close(
+        engine_logprobs(answers), logprobs(model, answers), atol=2e-4, rtol=0
+    )
+
+
+def _scored(answer):
+    return (
+        answer["meta_info"]["input_token_logprobs"] + answer["meta_info"]["output_token_logprobs"]
+    )

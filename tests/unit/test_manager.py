@@ -1,0 +1,121 @@
+"""Finding and choosing plugins."""
+
+import subprocess
+import sys
+import uuid
+from importlib.metadata import EntryPoint
+
+import pytest
+import torch
+
+from sglang_accel_plugins import AccelError, EngineInfo, LinearLayer, Option, Settings
+from sglang_accel_plugins.activation import Activation
+from sglang_accel_plugins.manager import Manager
+from sglang_accel_plugins.report import describe, join_stages
+from sglang_accel_plugins.settings import read_settings
+from tests.support import packages
+
+GEMLITE = EntryPoint("gemlite", "sglang_accel_plugins.gemlite", "")
+ENGINE = EngineInfo("cpu", torch.float32, None, False)
+
+
+@pytest.fixture
+def beside_gemlite(tmp_path, monkeypatch):
+    def make(source, name="other"):
+        module = f"plugin_{uuid.uuid4().hex}"
+        (tmp_path / f"{module}.py").write_text(f"from sglang_accel_plugins import *\n{source}")
+        monkeypatch.syspath_prepend(tmp_path)
+        return Manager([GEMLITE, EntryPoint(name, module, "")])
+
+    return make
+
+
+def chosen(manager, **values):
+    return [plugin.name for plugin in manager.select(read_settings(values, manager.options))]
+
+
+def test_selection(beside_gemlite):
+    manager = beside_gemlite(packages.SCALER)
+    assert chosen(manager) == chosen(manager, torchao_config="") == []
+    assert chosen(manager, torchao_config="gemlite-4-64") == ["gemlite"]
+    assert chosen(manager, plugin=" other, gemlite,") == ["gemlite", "other"]
+    assert chosen(manager, down_factor=0) == ["other"]
+    assert chosen(manager, torchao_config="gemlite-4-64", no_plugin=("gemlite",)) == []
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"plugin": "Gemlite"}, "Unknown plugin 'Gemlite'. Installed plugins: gemlite, other."),
+        ({"no_plugin": ["x"]}, "Unknown plugin 'x'"),
+        ({"plugin": "other", "no_plugin": "other"}, "Both --plugin and --no-plugin"),
+        ({"plugin": True}, "plugin takes a plugin's name or a list"),
+        ({"torchao_config": 4}, "torchao_config takes a str, not 4"),
+        ({"down_factor": True}, "down_factor takes a float, not True"),
+        ({"torchao_config": "int3"}, "'int3' turns on no plugin .* Valid gemlite schemes"),
+    ],
+)
+def test_bad_requests(beside_gemlite, values, message):
+    with pytest.raises(AccelError, match=message):
+        chosen(beside_gemlite(packages.SCALER), **values)
+
+
+def test_plugins_share_an_option(beside_gemlite):
+    manager = beside_gemlite("""
+accel_options = hookimpl(lambda: [Option("torchao_config", "Or int3.")])
+accel_wanted = hookimpl(lambda settings: settings.get("torchao_config") == "int3")
+""")
+    assert chosen(manager, torchao_config="int3") == ["other"]
+    with pytest.raises(AccelError, match=r"Valid gemlite schemes.* Or int3"):
+        chosen(manager, torchao_config="int2")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import not_there", "No module named 'not_there'"),
+        ("accel_linaer = hookimpl(lambda: None)", "unknown hook 'accel_linaer'"),
+        ("accel_check = hookimpl(lambda setings: None)", "setings"),
+        ("accel_options = hookimpl(lambda: [Option('torchao_config', '', int)])", "another type"),
+    ],
+)
+def test_broken_plugin_stops_only_those_who_ask_for_it(beside_gemlite, source, cause):
+    manager = beside_gemlite(source)
+    assert chosen(manager, plugin="gemlite") == ["gemlite"]
+    with pytest.raises(AccelError, match=f"(?s)The other plugin failed to load: .*{cause}"):
+        chosen(manager, plugin="other")
+
+
+def test_two_plugins_with_one_name(beside_gemlite):
+    with pytest.raises(AccelError, match="two installed packages"):
+        chosen(beside_gemlite("", name="gemlite"), plugin="gemlite")
+
+
+def test_switch_that_is_off_is_not_given():
+    assert read_settings({"fast": False}, [Option("fast", "", bool)]) == Settings()
+
+
+def test_plugin_that_takes_no_layer_is_an_error():
+    activation = Activation(Manager([GEMLITE]).select(Settings(("gemlite",))), Settings(), ENGINE)
+    assert (
+        activation.offer(LinearLayer("conv", 4, (64,), torch.float32, torch.device("cpu"))) is None
+    )
+    with pytest.raises(AccelError, match=r"no layer of this model \(narrower than one group\)"):
+        activation.check_each_took_some()
+
+
+def test_pipeline_stages_add_up():
+    stage = {"p": {"backend": "b", "layers": 4, "left_alone": {"why": 1}, "notes": {"padding": 2}}}
+    assert describe(join_stages([stage, stage])) == [
+        "accel plugin p: backend=b layers=8; 4 with padding; 2 left alone: why"
+    ]
+    assert stage["p"]["layers"] == 4
+
+
+def test_finding_plugins_imports_nothing_heavy():
+    code = """
+import sys, sglang_accel_plugins.cli, sglang_accel_plugins.manager as manager
+assert "gemlite" in manager.installed().plugins
+print(*{"torch", "triton", "gemlite", "torchao", "sglang"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -1,0 +1,110 @@
+"""Tuning results on disk."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from pathlib import Path
+
+import pytest
+import torch
+
+from sglang_accel_plugins.gemlite.plans import BUCKETS, candidates, read_plan, write_plan
+from sglang_accel_plugins.gemlite.store import Cache, shipped_plan
+from sglang_accel_plugins.kernels.packed import WORD_TYPES, PackedWeight
+
+LIBRARIES = {"torch": "2.11.0", "triton": "3.6.0", "gemlite": "0.6.0"}
+
+
+def weight_of(width, depth, packing=32, bits=4, group=64, dtype=torch.float16):
+    size = (depth * bits // packing, width)
+    words = torch.empty(size, dtype=WORD_TYPES[packing], device="meta")
+    return PackedWeight(
+        words, torch.empty(depth // group, width, 2, dtype=dtype, device="meta"), bits
+    )
+
+
+WEIGHT = weight_of(4096, 4096)
+PLAN = tuple(candidates(rows)[0] for rows in BUCKETS)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    cache = Cache(tmp_path, "Some GPU", LIBRARIES)
+    assert cache.put(WEIGHT, PLAN)
+    return cache
+
+
+def test_plans_are_keyed_by_gpu_libraries_and_shape(cache, tmp_path, caplog):
+    assert cache.get(WEIGHT) == PLAN
+    assert cache.get(weight_of(4096, 4096, group=128)) is None
+    assert cache.get(weight_of(4096, 4096, dtype=torch.bfloat16)) is None
+    assert Cache(tmp_path, "Another GPU", LIBRARIES).get(WEIGHT) is None
+    assert Cache(tmp_path, "Some GPU", LIBRARIES | {"triton": "3.8.0"}).get(WEIGHT) is None
+    assert not caplog.text
+
+
+def test_format_1_still_opens(tmp_path):
+    shutil.copytree(Path(__file__).with_name("cache-format-1"), tmp_path, dirs_exist_ok=True)
+    [file] = tmp_path.rglob("*.json")
+    plan = Cache(tmp_path, "NVIDIA H200", LIBRARIES).get(WEIGHT)
+    assert write_plan(plan) == json.loads(file.read_text())["plan"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: b"", "Expecting value"),
+        (lambda text: text[:-9], "line"),
+        (lambda text: b"\xff\x00\x80" * 9, "decode"),
+        (lambda text: b"[" * 99_999, "recursion"),
+        (lambda text: b"[]", "not a JSON object"),
+        (lambda text: text.replace(b'"format": 1', b'"format": 2'), "its 'format' is not 1"),
+        (lambda text: text.replace(b"Some GPU", b"Other GPU"), "its 'gpu' is not"),
+        (lambda text: text.replace(b'"plan"', b'"nalp"'), "holds no plan"),
+        (lambda text: text.replace(b"fused 16 128", b"fused 16 127"), "no usable kernel for 16"),
+    ],
+)
+def test_damaged_or_foreign_file_costs_a_warning(cache, caplog, damage, cause):
+    [file] = cache.folder.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert cache.get(WEIGHT) is None
+    assert str(file) in caplog.text
+    assert cause in caplog.text
+    assert cache.put(WEIGHT, PLAN)
+    assert cache.get(WEIGHT) == PLAN
+
+
+def test_kernel_that_does_not_fit_the_shape_is_refused():
+    with pytest.raises(ValueError, match="no usable kernel"):
+        read_plan(write_plan(PLAN), weight_of(4096, 4160))
+
+
+def test_unwritable_cache_costs_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert not Cache(tmp_path / "file", "Some GPU", LIBRARIES).put(WEIGHT, PLAN)
+    assert "the next start tunes again" in caplog.text
+
+
+def test_ranks_write_and_read_at_once(cache):
+    def rank(_):
+        return all(cache.put(WEIGHT, PLAN) and cache.get(WEIGHT) == PLAN for _ in range(40))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(rank, range(8)))
+    assert len(list(cache.folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name"), [("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA H200", "h200")]
+)
+def test_shipped_tables(gpu, name):
+    file = resources.files("sglang_accel_plugins.gemlite") / "tables" / f"{name}.json"
+    table = json.loads(file.read_text())
+    assert table["gpu"] == gpu
+    assert "28672x4096-32-4-64" in table["plans"]
+    for shape, plan in table["plans"].items():
+        weight = weight_of(*map(int, shape.replace("x", "-").split("-")))
+        assert write_plan(shipped_plan(gpu, weight)) == plan
+    assert shipped_plan(gpu, weight_of(48, 64)) is None
+    assert shipped_plan("NVIDIA A100-SXM4-80GB", WEIGHT) is None
