@@ -12,7 +12,7 @@ from sglang_accel_plugins import manager
 from sglang_accel_plugins.cli import host_flags
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import Problem
-from sglang_accel_plugins.host import dry_run, seams
+from sglang_accel_plugins.host import dry_run, entry, seams
 from sglang_accel_plugins.versions import installed_version
 
 
@@ -35,6 +35,8 @@ def examine() -> dict[str, Any]:
         if device == "cpu":
             dry_run.enter()
         faults = seams.faults()
+        if not faults:
+            entry.register()  # As at start-up, which sets aside plugins whose flags SGLang has.
     version = installed_version("sglang")
     plugins = manager.installed()
     problems = {name: plugin.problems(device) for name, plugin in plugins.plugins.items()}

@@ -2,15 +2,21 @@
 
 import json
 
+from tests.support import packages
+
 DRY = ("--device", "cpu")
 
 
-def test_doctor_finds_every_seam(host):
+def test_doctor_finds_every_seam(host, tmp_path):
+    host = host.with_path(packages.add_plugin(tmp_path, "clashing", packages.CLASHING))
     outcome = host.accel("doctor", "--json")
     findings = json.loads(outcome.output)
     assert findings["host"]["problems"] == []
     assert (findings["host"]["version"], findings["host"]["tested"]) == (host.version, True)
     assert findings["plugins"]["gemlite"] == {"available": True, "problems": []}
+    clashing = findings["plugins"]["clashing"]
+    assert not clashing["available"]
+    assert "SGLang has its own --tp-size" in clashing["problems"][0]["cause"]
     assert outcome.code == 0
 
 

@@ -21,10 +21,6 @@ BAD_FLAGS = {
     "load format": ([*ON, "--load-format", "sharded_state"], "--load-format sharded_state"),
     "offload": ([*ON, "--cpu-offload-gb", "1"], "--cpu-offload-gb works on SGLang's own copy"),
 }
-CLASHING = """
-from sglang_accel_plugins import Option, hookimpl
-accel_options = hookimpl(lambda: [Option("tp_size", "Mine.", int)])
-"""
 
 
 def flags(folder, *more):
@@ -35,7 +31,7 @@ def flags(folder, *more):
 def results(host, llama, tmp_path_factory):
     site = packages.add_plugin(tmp_path_factory.mktemp("site"), "scaler", packages.SCALER)
     packages.add_plugin(site, "faulty", "raise RuntimeError('no licence')")
-    packages.add_plugin(site, "clashing", CLASHING)
+    packages.add_plugin(site, "clashing", packages.CLASHING)
     quantized = shutil.copytree(llama, tmp_path_factory.mktemp("fp8"), dirs_exist_ok=True)
     config = json.loads((quantized / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}

@@ -3,6 +3,10 @@
 from pathlib import Path
 
 SCALER = Path(__file__).with_name("scaler.py").read_text()
+CLASHING = """
+from sglang_accel_plugins import Option, hookimpl
+accel_options = hookimpl(lambda: [Option("tp_size", "Mine.", int)])
+"""
 
 
 def add(folder, name, version="1", entry_points=""):
