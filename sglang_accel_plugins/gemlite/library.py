@@ -2,7 +2,7 @@
 
 They are launched directly and not through gemlite's autotuner, which tunes on first use and keeps
 its state for the whole process. They add into fp32 here: with 16-bit atomics, as gemlite runs
-them, bf16 results lose most of their digits.
+them, every partial sum would be rounded to 16 bits.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Everything in SGLang that this package patches or depends on, in one table."""
+"""What this package patches in SGLang's engine, and the names that the patches use."""
 
 import functools
 import inspect
