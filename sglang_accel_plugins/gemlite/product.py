@@ -9,6 +9,7 @@ import torch
 
 from sglang_accel_plugins.gemlite.plans import BUCKETS, Plan, Shape
 from sglang_accel_plugins.kernels.fused import new_arrivals
+from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.packed import PackedWeight
 from sglang_accel_plugins.kernels.unpack import scratch_bytes
 
@@ -33,14 +34,7 @@ def _product(
     if not len(x):
         return x.new_empty((0, weight.width))
     kernel = PLANS[Shape.of(weight)][bisect.bisect_left(BUCKETS, min(len(x), BUCKETS[-1]))]
-    return kernel(_dense(x), weight, None if bias is None else _dense(bias.to(x.dtype)), arrivals)
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The kernels take no strides, and another alignment would make Triton compile again."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return kernel(dense(x), weight, None if bias is None else dense(bias.to(x.dtype)), arrivals)
 
 
 def _result_like(x: torch.Tensor, words: torch.Tensor, *rest: object) -> torch.Tensor:

@@ -6,6 +6,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from sglang_accel_plugins.kernels.fp8 import input_kernels, product_kernels
+from sglang_accel_plugins.kernels.fp8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
 from sglang_accel_plugins.kernels.unpack_kernel import unpack_kernel
 
@@ -37,3 +39,34 @@ def test_kernels_compile(capability, weights):
     assert "mma.sync" in fused
     assert "cp.async" in fused
     assert "st.global.v4" in build(ASTSource, unpack_kernel, capability, *weights)
+
+
+def build_fp8(kernel, capability, **given):
+    """`given` has a constant, None or a type for each argument that is not fp32 or an integer."""
+    types = {n: t for n, t in given.items() if isinstance(t, str)}
+    constants = {n: c for n, c in given.items() if n not in types}
+    signature = {n: "*fp32" if n.endswith("_ptr") else "i32" for n in kernel.arg_names}
+    signature |= types | dict.fromkeys(constants, "constexpr")
+    source = ASTSource(kernel, signature, constants)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8}).asm["ptx"]
+
+
+@pytest.mark.parametrize("capability", [89, 90, 100, 120])
+def test_fp8_kernels_compile(capability):
+    fp8, early = "*fp8e4nv", {"EARLY": capability >= 90}
+    tile = {"COLUMN_GROUP": 128, "TILE_ROWS": 16, "TILE_WIDTH": 128, "TILE_DEPTH": 64, **early}
+    shared = {"bias_ptr": "*bf16", "arrivals_ptr": "*i32", **tile}
+    gated = {"x_ptr": fp8, "codes_ptr": fp8, "out_ptr": fp8}
+    wide = {"x_ptr": "*bf16", "codes_ptr": "*i16", "x_scale_ptr": None, "gated_scale_ptr": None}
+    for form in (gated, wide):
+        assert "mma" in build_fp8(product_kernels.few_rows_kernel, capability, **shared, **form)
+    norm = build_fp8(input_kernels.norm_kernel, capability, out_ptr=fp8, TILE=1024, **early)
+    assert "satfinite" in norm
+
+
+def test_gated_kernel_compiles():
+    tiles = dict.fromkeys(("x_tiles", "out_tiles"), "tensordesc<fp8e4nv[128, 128]>")
+    ptx = build_fp8(
+        gated_kernel, 90, **tiles, code_tiles="tensordesc<fp8e4nv[2, 128, 128]>", TILE=128
+    )
+    assert "m64n256k32" in ptx

@@ -1,0 +1,96 @@
+"""The FP8 weight format, and in plain PyTorch what each kernel has to compute."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+LARGEST = 448.0
+SMALLEST_SCALE = 1e-30
+"""For a row of zeros, which any scale fits."""
+
+
+class Fp8Weight(NamedTuple):
+    """weight[n, k] = codes[n, k] * scales[n // row_group, k // column_group]"""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    row_group: int
+    column_group: int
+
+    @property
+    def width(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def depth(self) -> int:
+        return self.codes.shape[1]
+
+
+class Product(NamedTuple):
+    """One call of a layer. Every kernel takes this."""
+
+    x: torch.Tensor
+    """[rows, depth]: FP8 that `x_scale` has divided, or without one, of type `dtype`."""
+    x_scale: torch.Tensor | None
+    """One scale for all rows, or one for each."""
+    weight: Fp8Weight
+    bias: torch.Tensor | None
+    dtype: torch.dtype
+    gated_scale: torch.Tensor | None = None
+    """If given, the result is SiLU of the first half times the second, in FP8 of this scale."""
+
+    def new_result(self) -> torch.Tensor:
+        if self.gated_scale is None:
+            return self.x.new_empty((len(self.x), self.weight.width), dtype=self.dtype)
+        return self.x.new_empty((len(self.x), self.weight.width // 2), dtype=FP8)
+
+
+def quantize(x: torch.Tensor, scale: torch.Tensor, to: torch.dtype = FP8) -> torch.Tensor:
+    """With `to` as fp32, here and below, the values that FP8 would round."""
+    return (x.float() / scale.view(-1, 1)).clamp(-LARGEST, LARGEST).to(to)
+
+
+def quantize_rows(x: torch.Tensor, to: torch.dtype = FP8) -> tuple[torch.Tensor, torch.Tensor]:
+    scale = (x.float().abs().amax(1) / LARGEST).clamp(min=SMALLEST_SCALE)
+    return quantize(x, scale, to), scale
+
+
+def norm(
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    epsilon: float,
+    scale: torch.Tensor,
+    to: torch.dtype = FP8,
+) -> list[torch.Tensor]:
+    """RMSNorm of `x` + `residual`, quantized. With a residual, also the sum."""
+    total = x.float() if residual is None else x.float() + residual
+    normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + epsilon) * weight
+    return [quantize(normed, scale, to)] + ([] if residual is None else [total.to(x.dtype)])
+
+
+def unrounded_product(call: Product, outputs_at_once: int = 1024) -> torch.Tensor:
+    """The result in fp32, before it is rounded. A gated one is already divided by its scale."""
+    x, weight = call.x, call.weight
+    if call.x_scale is not None:
+        x = x.float() * call.x_scale.view(-1, 1)
+    x, parts = x.float(), []
+    columns = torch.arange(weight.depth, device=x.device) // weight.column_group
+    for first in range(0, weight.width, outputs_at_once):
+        rows = torch.arange(first, min(first + outputs_at_once, weight.width), device=x.device)
+        scales = weight.scales[rows // weight.row_group]
+        scales = scales[:, columns] if scales.shape[1] > 1 else scales
+        parts.append(x @ (weight.codes[first : first + len(rows)].float() * scales).T)
+    out = torch.cat(parts, dim=1)
+    if call.bias is not None:
+        out += call.bias
+    if call.gated_scale is None:
+        return out
+    gate, up = out.chunk(2, dim=1)
+    return (functional.silu(gate) * up / call.gated_scale).clamp(-LARGEST, LARGEST)
+
+
+def product(call: Product) -> torch.Tensor:
+    return unrounded_product(call).to(call.dtype if call.gated_scale is None else FP8)
