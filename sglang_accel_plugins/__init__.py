@@ -1,24 +1,33 @@
 """Accelerator plugins for an unmodified SGLang. A plugin's author imports these names."""
 
+from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import (
     EngineInfo,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
+    Norm,
     Problem,
+    StoredLinear,
+    StoredMatrix,
     hookimpl,
 )
 from sglang_accel_plugins.settings import Option, Settings
 
 __all__ = [
     "AccelError",
+    "Checkpoint",
     "EngineInfo",
     "LeftAlone",
     "LinearImplementation",
     "LinearLayer",
+    "ModelFiles",
+    "Norm",
     "Option",
     "Problem",
     "Settings",
+    "StoredLinear",
+    "StoredMatrix",
     "hookimpl",
 ]

@@ -1,11 +1,17 @@
 """What the chosen plugins did to one rank's model: the layers that each took, and its report."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.hookspecs import EngineInfo, LeftAlone, LinearImplementation, LinearLayer
+from sglang_accel_plugins.hookspecs import (
+    EngineInfo,
+    LeftAlone,
+    LinearImplementation,
+    LinearLayer,
+    StoredLinear,
+)
 from sglang_accel_plugins.manager import Plugin
 from sglang_accel_plugins.report import Report
 from sglang_accel_plugins.settings import Settings
@@ -18,6 +24,15 @@ class Activation:
         self._takers = [plugin for plugin in plugins if plugin.implements("accel_linear")]
         self._taken: dict[str, list[LinearImplementation]] = {p.name: [] for p in plugins}
         self._left: dict[str, Counter[str]] = {p.name: Counter() for p in plugins}
+        self._details: dict[str, dict[str, Any]] = {p.name: {} for p in plugins}
+        self._named = settings.plugins
+        servers = [plugin for plugin in plugins if plugin.implements("accel_stored_linear")]
+        self._server = servers[0] if servers and settings.checkpoint else None
+
+    @property
+    def serves_checkpoint(self) -> str | None:
+        """The name of the plugin that serves the checkpoint's quantized layers, if one does."""
+        return self._server.name if self._server else None
 
     @property
     def replaces_linears(self) -> bool:
@@ -53,12 +68,39 @@ class Activation:
 
     def check_each_took_some(self) -> None:
         for plugin in self._takers:
-            if not self._taken[plugin.name]:
-                reasons = "; ".join(self._left[plugin.name]) or "it has no linear layers"
-                raise AccelError(
-                    f"The {plugin.name} plugin can take no layer of this model ({reasons}). "
-                    f"Serve it with --no-plugin {plugin.name}."
-                )
+            self._check_took_some(plugin.name)
+
+    def _check_took_some(self, name: str) -> None:
+        if not self._taken[name]:
+            reasons = "; ".join(self._left[name]) or "it has no linear layers"
+            raise AccelError(
+                f"The {name} plugin can take no layer of this model ({reasons}). "
+                f"Serve it with --no-plugin {name}."
+            )
+
+    def new_stored(self, layer: LinearLayer) -> StoredLinear:
+        """It counts only once it is kept, since the layer's weights may turn out to be 16-bit."""
+        answer = self._server and self._server.ask(
+            "accel_stored_linear", layer=layer, **self._context
+        )
+        if not isinstance(answer, StoredLinear):
+            raise AccelError(
+                f"accel_stored_linear of the {self.serves_checkpoint} plugin returned {answer!r}."
+            )
+        return answer
+
+    def keep_stored(self, linear: StoredLinear) -> None:
+        self._taken[str(self.serves_checkpoint)].append(linear)
+
+    def leave_stored(self, reason: str) -> None:
+        self._left[str(self.serves_checkpoint)][reason] += 1
+
+    def close_stored(self, details: Mapping[str, Any]) -> None:
+        """Taking no layer is an error only for a plugin that the user named."""
+        name = str(self.serves_checkpoint)
+        self._details[name].update(details)
+        if name in self._named:
+            self._check_took_some(name)
 
     def warm_up(self) -> Report:
         report: Report = {}
@@ -70,6 +112,7 @@ class Activation:
             report[plugin.name] = {
                 "backend": "+".join(sorted({linear.backend for linear in linears})) or "none",
                 **details,
+                **self._details[plugin.name],
                 "layers": len(linears),
                 "left_alone": dict(self._left[plugin.name]),
                 "notes": dict(Counter(linear.note for linear in linears if linear.note)),

@@ -6,12 +6,13 @@ All of them run while the engine starts. A plugin takes only the arguments that 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.settings import Option, Settings
 
 if TYPE_CHECKING:
@@ -93,9 +94,69 @@ class LinearImplementation(ABC):
         """Multiply [..., inputs] to [..., outputs]. Runs under CUDA graphs and torch.compile."""
 
 
+@dataclass(frozen=True)
+class StoredMatrix:
+    """One weight of a checkpoint, and which of its values this rank's layer took."""
+
+    name: str
+    shape: tuple[int, int]
+    outputs: torch.Tensor
+    """The layer's outputs that came from it, as indices."""
+    rows: torch.Tensor
+    """For each of those, its row in the weight."""
+    first_column: int
+
+
+Norm = Callable[
+    ["torch.Tensor", "torch.Tensor | None", "torch.Tensor", float],
+    tuple["torch.Tensor", "torch.Tensor | None"],
+]
+"""From [rows, width], a residual to add first, the weight and epsilon: the result and the sum."""
+
+
+class StoredLinear(LinearImplementation):
+    """A layer that the checkpoint holds already quantized. `load` gets the stored values."""
+
+    scale_names: tuple[str, ...]
+    """The tensors that come with each weight. The host sees to it that none is missing."""
+
+    @abstractmethod
+    def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
+        """Take one of them, whole as on disk, or raise `AccelError`."""
+
+    @abstractmethod
+    def fill_at_random(self) -> None:
+        """For `--load-format dummy`."""
+
+    def apply_shards(
+        self, x: torch.Tensor, bias: torch.Tensor | None
+    ) -> Sequence[torch.Tensor] | None:
+        """`apply` with a tensor for each shard, where that is faster. None means: use `apply`.
+
+        Asked where the model would split the result, and then copy the parts to make them dense.
+        """
+        return None
+
+    def fuse_norm(self) -> Norm | None:
+        """An RMSNorm whose result only `apply` gets, so that it can have any form."""
+        return None
+
+    def fuse_gate(self, following: StoredLinear) -> bool:
+        """Say whether `apply` from now on returns SiLU of its first shard times the second.
+
+        Only `following.apply` gets that result, so it can have any form.
+        """
+        return False
+
+
 @hookspec
 def accel_options() -> Iterable[Option] | None:
     """The plugin's flags."""
+
+
+@hookspec
+def accel_checkpoint(files: ModelFiles) -> Checkpoint | None:
+    """Describe a checkpoint in the plugin's format. Asked for every model, and by `inspect`."""
 
 
 @hookspec
@@ -118,6 +179,13 @@ def accel_linear(
     settings: Settings, engine: EngineInfo, layer: LinearLayer
 ) -> LinearImplementation | LeftAlone | None:
     """Take over a linear layer, or say why not."""
+
+
+@hookspec
+def accel_stored_linear(
+    settings: Settings, engine: EngineInfo, layer: LinearLayer
+) -> StoredLinear | None:
+    """Take over a quantized layer of the checkpoint that turned the plugin on."""
 
 
 @hookspec

@@ -10,6 +10,7 @@ from typing import Any
 import pluggy
 
 from sglang_accel_plugins import hookspecs
+from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem
 from sglang_accel_plugins.settings import Option, Settings
@@ -86,6 +87,15 @@ class Manager:
                 earlier = f"{merged[option.name].help} " if option.name in merged else ""
                 merged[option.name] = Option(option.name, earlier + option.help, option.type)
         return list(merged.values())
+
+    def describe(
+        self, files: ModelFiles, without: Iterable[str] = ()
+    ) -> tuple[str, Checkpoint] | None:
+        """The first plugin that knows a checkpoint's format, and its description."""
+        for name in sorted(self.plugins.keys() - without):
+            if checkpoint := self.plugins[name].ask("accel_checkpoint", files=files):
+                return name, checkpoint
+        return None
 
     def select(self, settings: Settings) -> list[Plugin]:
         """The plugins that these settings turn on."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 Report = dict[str, dict[str, Any]]
+_COUNTS = {"layers", "fused_norms", "fused_activations", "kv_scales"}
 
 
 def join_stages(stages: Sequence[Report]) -> Report:
@@ -12,7 +13,8 @@ def join_stages(stages: Sequence[Report]) -> Report:
     joined = {name: dict(entry) for name, entry in stages[0].items()}
     for stage in stages[1:]:
         for name, entry in stage.items():
-            joined[name]["layers"] += entry["layers"]
+            for key in entry.keys() & _COUNTS:
+                joined[name][key] += entry[key]
             for key in ("left_alone", "notes"):
                 joined[name][key] = dict(Counter(joined[name][key]) + Counter(entry[key]))
     return joined

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
 
 
@@ -31,6 +32,8 @@ class Settings:
     plugins: tuple[str, ...] = ()
     no_plugins: tuple[str, ...] = ()
     options: tuple[tuple[str, Any], ...] = ()
+    checkpoint: Checkpoint | None = None
+    """What a plugin made of the model's config files. It is added once the host has found them."""
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value that the user gave for an option, or else `default`."""

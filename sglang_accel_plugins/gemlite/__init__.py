@@ -17,8 +17,12 @@ from sglang_accel_plugins import (
     Settings,
     hookimpl,
 )
-from sglang_accel_plugins.gemlite import requirements
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
+from sglang_accel_plugins.requirements import device_problems, library_problems
+
+# As in the `gemlite` extra. We use torchao's private HQQ solver and gemlite's kernel signatures.
+_TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
+_TO_MULTIPLY = {"gemlite": ">=0.6,<0.7", "triton": ">=3.6"}
 
 
 def _scheme(settings: Settings) -> Scheme:
@@ -37,7 +41,8 @@ def accel_wanted(settings: Settings) -> bool:
 
 @hookimpl
 def accel_problems(device: str) -> Iterable[Problem]:
-    return requirements.problems(device)
+    yield from library_problems(_TO_QUANTIZE | (_TO_MULTIPLY if device == "cuda" else {}))
+    yield from device_problems(device, (8, 0), "an A100, an RTX 30")
 
 
 @hookimpl

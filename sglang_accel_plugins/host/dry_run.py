@@ -10,6 +10,7 @@ FLAGS = (
     *("--dtype", "float32"),
     *("--attention-backend", "torch_native"),
     *("--max-total-tokens", "8192"),
+    "--sleep-on-idle",  # A waiting rank would otherwise spin on a core that others need.
 )
 
 

@@ -1,9 +1,12 @@
 """The entry point that SGLang calls in each of its processes."""
 
 import functools
+import logging
 
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import seams
+
+logger = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -20,8 +23,12 @@ def register() -> None:
 
     flags.install()
     preflight.install()
-    if not seams.faults():
-        from sglang_accel_plugins.host import loading, ranks
+    if faults := seams.faults():
+        logger.warning("No plugin can attach to this SGLang: %s.", "; ".join(faults))
+    else:
+        from sglang_accel_plugins.host import detection, loading, quant_config, ranks
 
+        detection.install()
+        quant_config.install()
         loading.install()
         ranks.install()

@@ -23,6 +23,15 @@ def settings_of(server_args: Any) -> Settings:
     return getattr(server_args, "_accel_settings", Settings())
 
 
+def change_settings(server_args: Any, settings: Settings) -> None:
+    server_args._accel_settings = settings
+
+
+def are_checked(server_args: Any) -> bool:
+    """Whether the launcher has settled them."""
+    return getattr(server_args, "_accel_checked", False)
+
+
 @contextlib.contextmanager
 def plain_errors(server_args: Any) -> Iterator[None]:
     """On a command line, end with our message alone, as a bad flag does."""

@@ -11,9 +11,11 @@ from tqdm import tqdm
 
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.activation import Activation
+from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.host import flags, layers, preflight, seams
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.staging import Staging
+from sglang_accel_plugins.host.stored_model import StoredModel
 from sglang_accel_plugins.report import Report, describe
 
 logger = logging.getLogger(__name__)
@@ -32,15 +34,20 @@ class Load:
     under_way: "Load | None" = None
     finished: "Load | None" = None
 
-    def __init__(self, activation: Activation) -> None:
-        self.activation = activation
+    def __init__(self, activation: Activation, checkpoint: Checkpoint | None) -> None:
+        self.activation, self._checkpoint = activation, checkpoint
         self.report: Report = {}
         self.memory: dict[str, int | None] = {}
+        self.stored: StoredModel | None = None
         self._stagings: list[Staging] = []
         self._progress: tqdm[Any] | None = None
 
     def intercept_weights(self, model: torch.nn.Module) -> None:
         """Done once the model is built, since some models give a layer a loader of their own."""
+        if self._checkpoint and self.activation.serves_checkpoint:
+            self.stored = StoredModel(model, self.activation, bool(self._checkpoint.kv_cache))
+        if not self.activation.replaces_linears:
+            return
         for reason in layers.other_weights(model):
             self.activation.withhold(reason)
         self.activation.check_each_took_some()
@@ -57,21 +64,30 @@ class Load:
                     self._stagings[-1].fill_with_zeros(method.described.shards[0])
 
     def finish(self, runner: Any) -> None:
+        dummy = runner.load_config.load_format == "dummy"
+        if self.stored:
+            resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
+            self.activation.close_stored(self.stored.finish(dummy, resolved))
         for staging in self._stagings:
-            if runner.load_config.load_format == "dummy":
+            if dummy:
                 staging.fill_at_random()
             staging.check_loaded()
         if self._progress is not None:
             self._progress.close()
         self.report = self.activation.warm_up()
-        for line in describe(self.report):
-            logger.info(line)
 
         tensors = itertools.chain(runner.model.parameters(), runner.model.buffers())
         hosts = sum(tensor.size().numel() * tensor.dtype.itemsize for tensor in tensors)
         stored = sum(linear.stored_bytes for linear in self.activation.linears)
         peak = torch.cuda.max_memory_allocated() if runner.device == "cuda" else None
         self.memory = {"weight_bytes": hosts + stored, "load_peak_bytes": peak}
+
+    def settle_kv_cache(self, dtype: torch.dtype) -> None:
+        if self.stored and (name := self.activation.serves_checkpoint):
+            cache = {"kv_cache": str(dtype).removeprefix("torch.")}
+            self.report[name] |= cache | {"kv_scales": self.stored.kv_scales.fit_to(dtype)}
+        for line in describe(self.report):
+            logger.info(line)
 
 
 def _load_model(original: Callable[[Any], None], runner: Any) -> None:
@@ -85,8 +101,7 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     plugins = manager.installed().select(settings)
     for plugin in plugins:
         plugin.check(settings, engine)  # Again, for this rank's own GPU.
-    load = Load(Activation(plugins, settings, engine))
-    Load.under_way = load if load.activation.replaces_linears else None
+    load = Load.under_way = Load(Activation(plugins, settings, engine), settings.checkpoint)
     try:
         original(runner)
     finally:
@@ -106,7 +121,7 @@ def _new_linear(
     original: Callable[..., None], layer: Any, *arguments: Any, **keywords: Any
 ) -> None:
     original(layer, *arguments, **keywords)
-    if load := Load.under_way:
+    if (load := Load.under_way) and load.activation.replaces_linears:
         given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
         name = given.get("prefix", "")
         if reason := layers.reason_to_withhold(layer, name):
@@ -119,9 +134,12 @@ def _size_kv_cache(
     original: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any
 ) -> Any:
     """Hold the plugins' scratch memory while the host counts what is free."""
-    linears = Load.finished.activation.linears if Load.finished else []
+    load = None if runner.is_draft_worker else Load.finished
+    if load:
+        load.settle_kv_cache(runner.kv_cache_dtype)
+    linears = load.activation.linears if load else []
     scratch = max((linear.scratch_bytes for linear in linears), default=0)
-    if runner.is_draft_worker or not scratch:
+    if not scratch:
         return original(runner, *arguments, **keywords)
     # CUDA graphs allocate from a pool of their own, so there can be two of it.
     held = torch.empty(2 * scratch, dtype=torch.uint8, device=runner.device)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from sglang_accel_plugins import manager
@@ -13,7 +14,7 @@ from sglang_accel_plugins.versions import installed_version
 
 logger = logging.getLogger(__name__)
 
-# The formats that hand each 16-bit tensor to its layer's weight loader, where we intercept it.
+# The formats that hand each tensor to its layer's weight loader, where we intercept it.
 _LOAD_FORMATS = (
     "auto",
     "safetensors",
@@ -25,7 +26,7 @@ _LOAD_FORMATS = (
     "runai_streamer",
     "dummy",
 )
-# Host settings that move or share a layer's 16-bit weight, each with the test for being on.
+# Host settings that move or share a layer's weight, each with the test for being on.
 _NEED_HOST_WEIGHTS: dict[str, Callable[[Any], bool]] = {
     "cpu_offload_gb": lambda value: value > 0,
     "offload_group_size": lambda value: value > 0,
@@ -50,20 +51,44 @@ def engine_info(server_args: Any, model_config: Any) -> EngineInfo:
 
 
 def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
-    settings = flags.settings_of(server_args)
+    if flags.are_checked(server_args):
+        return original(server_args)
     with flags.plain_errors(server_args):
-        plugins = manager.installed().select(settings)
-        if not plugins or getattr(server_args, "_accel_checked", False):
-            return original(server_args)
-        _check_host()
-        _replace_torch_native_llama(server_args)
-        original(server_args)
-        engine = engine_info(server_args, seams.MODEL_CONFIG.get()(server_args))
-        for plugin in plugins:
-            plugin.check(settings, engine)
-            if plugin.implements("accel_linear"):
-                _check_weights_reach(plugin.name, seams.RESOLVED_ARGS.get()(server_args))
+        asked = manager.installed().select(flags.settings_of(server_args))
+        if asked:
+            _check_host()
+            _replace_torch_native_llama(server_args)
+        original(server_args)  # Reads the checkpoint's config, which may turn a plugin on.
+        for plugin in asked:
+            _check(plugin, server_args)
+        settings = flags.settings_of(server_args)
+        for sentence in settings.checkpoint.disagreements if settings.checkpoint else ():
+            logger.warning("%s", sentence)
+        for plugin in manager.installed().select(settings):
+            if plugin not in asked:
+                _check_or_step_aside(plugin, server_args)
         server_args._accel_checked = True
+
+
+def _check(plugin: manager.Plugin, server_args: Any) -> None:
+    engine = engine_info(server_args, seams.MODEL_CONFIG.get()(server_args))
+    plugin.check(flags.settings_of(server_args), engine)
+    resolved = seams.RESOLVED_ARGS.get()(server_args)
+    if plugin.implements("accel_linear") or plugin.implements("accel_stored_linear"):
+        _check_weights_reach(plugin.name, resolved)
+    if plugin.implements("accel_stored_linear") and resolved.enable_lora:
+        raise AccelError(f"The {plugin.name} plugin does not serve LoRA adapters.")
+
+
+def _check_or_step_aside(plugin: manager.Plugin, server_args: Any) -> None:
+    """The checkpoint alone turned this plugin on, and the host may know how to serve it."""
+    try:
+        _check(plugin, server_args)
+    except AccelError as error:
+        logger.warning("The checkpoint is left to SGLang's own code. %s", error)
+        flags.change_settings(server_args, replace(flags.settings_of(server_args), checkpoint=None))
+    else:
+        _check_host()
 
 
 def _check_host() -> None:

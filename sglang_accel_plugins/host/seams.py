@@ -79,14 +79,35 @@ FIELDS = tuple(
         "startup_weight_load_mode",
         "weight_cache_mode",
         "enable_deterministic_inference",
+        "enable_lora",
+        "moe_dense_tp_size",
+        "speculative_algorithm",
     )
 )
+
+# Reading a quantized checkpoint's config.
+NEW_MODEL_CONFIG = Seam("configs.model_config:ModelConfig.from_server_args", ("server_args",))
+READ_QUANTIZATION = Seam("configs.model_config:ModelConfig._parse_quant_hf_config")
+QUANT_CONFIG = Seam(
+    "model_loader.loader:get_quant_config",
+    ("model_config", "load_config", "packed_modules_mapping", "remap_prefix"),
+)
+MODELOPT_CONFIG = Seam(
+    "layers.quantization.modelopt_quant:ModelOptFp8Config",
+    ("kv_cache_quant_method", "exclude_modules", "packed_modules_mapping"),
+)
+KV_METHOD = Seam("layers.quantization.kv_cache:BaseKVCacheMethod", ("quant_config",))
+RENAME = Seam("model_loader.weight_utils:replace_prefix")
 
 # Loading the model.
 LOAD_MODEL = Seam("model_executor.model_runner:ModelRunner.load_model")
 SIZE_KV_CACHE = Seam("model_executor.model_runner:ModelRunner.alloc_memory_pool")
 BUILD_MODEL = Seam("model_loader.loader:_initialize_model")
 NEW_LINEAR = Seam("layers.linear:LinearBase.__init__", ("prefix",))
+LINEAR = Seam("layers.linear:LinearBase")
+HEAD = Seam("layers.vocab_parallel_embedding:ParallelLMHead")
+ATTENTION = Seam("layers.radix_attention:RadixAttention")
+NORM = Seam("layers.layernorm:RMSNorm.forward_native", ("residual", "post_residual_addition"))
 REPLICATED_LINEAR = Seam("layers.linear:ReplicatedLinear")
 EMBEDDING = Seam("layers.vocab_parallel_embedding:VocabParallelEmbedding")
 EXPERTS = Seam("layers.moe.fused_moe_triton.layer:FusedMoE")

@@ -17,7 +17,18 @@ from sglang_accel_plugins.hookspecs import LinearImplementation, LinearLayer
 
 _BLANK = -1  # All bits set: a NaN in every float type.
 _INTEGERS = {2: torch.int16, 4: torch.int32}
-_ONE_AT_A_TIME = threading.RLock()  # Some models load from many threads.
+ONE_AT_A_TIME = threading.RLock()  # Some models load from many threads.
+
+
+def load_into(
+    target: torch.Tensor, weight: Any, loader: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Any:
+    """Have one of the host's loaders write to `target`, which it takes for `weight`'s values."""
+    nothing, weight.data = weight.data, target
+    try:
+        return loader(weight, *arguments, **keywords)
+    finally:
+        weight.data = nothing
 
 
 class Staging:
@@ -64,13 +75,9 @@ class Staging:
                 f"The checkpoint holds {self._name} as {loaded.dtype}, so it is already "
                 "quantized. Use the 16-bit checkpoint."
             )
-        with _ONE_AT_A_TIME:
+        with ONE_AT_A_TIME:
             matrix = self._blank() if self._partial is None else self._partial
-            nothing, weight.data = weight.data, matrix
-            try:
-                result = self._host_loader(weight, loaded, *arguments, **keywords)
-            finally:
-                weight.data = nothing
+            result = load_into(matrix, weight, self._host_loader, loaded, *arguments, **keywords)
             self._pass_on(matrix)
         return result
 

@@ -1,0 +1,80 @@
+"""A model's config files, and what they say about how its weights are stored."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sglang_accel_plugins.errors import AccelError
+
+LARGEST_CONFIG = 32 << 20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A quantized checkpoint, as the plugin that knows its format describes it."""
+
+    method: str
+    """The format, such as "modelopt"."""
+    algorithm: str | None
+    """In upper case, as is `kv_cache`."""
+    kv_cache: str | None = None
+    group_size: int | None = None
+    excluded: tuple[str, ...] = ()
+    """Names or globs of the layers that the algorithm was not applied to."""
+    producer: str | None = None
+    disagreements: tuple[str, ...] = ()
+    """A sentence for each point on which the files differ."""
+    not_served: str | None = None
+    """Why the plugin leaves this checkpoint to the host, if it does."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The files of a folder, or of a model on the Hugging Face Hub."""
+
+    model: str
+    revision: str | None = None
+    known: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """Content that stands in for a file's, since the host has read or overridden it."""
+
+    def label(self, name: str) -> str:
+        return os.path.join(self.model, name)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """The object in a file, or None if there is no such file."""
+        if name in self.known:
+            return self.known[name]
+        try:
+            path = self._find(name)
+            if path is None:
+                return None
+            with path.open("rb") as file:
+                data = file.read(LARGEST_CONFIG + 1)
+            if len(data) > LARGEST_CONFIG:
+                raise ValueError(f"it is larger than {LARGEST_CONFIG >> 20} MiB")
+            if not data.strip():
+                raise ValueError("it is empty")
+            content = json.loads(data)
+        except json.JSONDecodeError as error:
+            raise AccelError(f"{self.label(name)} is not valid JSON: {error}.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise AccelError(f"Cannot read {self.label(name)}: {error}.") from None
+        if not isinstance(content, dict):
+            raise AccelError(f"{self.label(name)} does not hold a JSON object.")
+        return content
+
+    def _find(self, name: str) -> Path | None:
+        if os.path.exists(self.model):
+            path = Path(self.model, name)
+            return path if os.path.lexists(path) else None
+        try:
+            from huggingface_hub import errors, hf_hub_download
+        except ImportError:
+            raise ValueError("there is no such folder, and huggingface_hub is missing") from None
+        try:
+            return Path(hf_hub_download(self.model, name, revision=self.revision))
+        except (errors.EntryNotFoundError, errors.HFValidationError):
+            return None

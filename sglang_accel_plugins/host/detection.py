@@ -1,0 +1,82 @@
+"""Let the plugins read the checkpoint's config files, at the moment when the host reads them.
+
+The launcher's answer joins the settings, so that every rank acts on the same one.
+"""
+
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from sglang_accel_plugins import manager
+from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host import flags, seams
+from sglang_accel_plugins.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_HOSTS_NAME = "modelopt_fp8"
+_server_args: ContextVar[Any] = ContextVar("server_args", default=None)
+
+
+def install() -> None:
+    seams.NEW_MODEL_CONFIG.wrap(_new_model_config)
+    seams.READ_QUANTIZATION.wrap(_read_quantization)
+
+
+def served_checkpoint(model_config: Any) -> Checkpoint | None:
+    return getattr(model_config, "_accel_checkpoint", None)
+
+
+def _new_model_config(
+    original: Callable[..., Any], server_args: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    token = _server_args.set(server_args)
+    try:
+        return original(server_args, *arguments, **keywords)
+    finally:
+        _server_args.reset(token)
+
+
+def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any:
+    server_args = _server_args.get()
+    if server_args is not None and not model_config.is_draft_model:
+        settings = flags.settings_of(server_args)
+        if not flags.are_checked(server_args):
+            settings = replace(settings, checkpoint=_describe(settings, model_config))
+            flags.change_settings(server_args, settings)
+        checkpoint = settings.checkpoint
+        if checkpoint and checkpoint.method == "modelopt" and not checkpoint.not_served:
+            model_config._accel_checkpoint = checkpoint
+    if not served_checkpoint(model_config):
+        return original(model_config)
+    # To the host, every variant is plain FP8: the one that it knows.
+    if isinstance(block := getattr(model_config.hf_config, "quantization_config", None), dict):
+        block["quant_method"] = _HOSTS_NAME
+    return {"quant_method": _HOSTS_NAME}
+
+
+def _describe(settings: Settings, model_config: Any) -> Checkpoint | None:
+    block = getattr(model_config.hf_config, "quantization_config", None)
+    block = block or getattr(model_config.hf_text_config, "quantization_config", None)
+    known = {"config.json": {"quantization_config": block if isinstance(block, dict) else None}}
+    files = ModelFiles(model_config.model_path, model_config.revision, known)
+    plugins, asked = manager.installed(), model_config.quantization
+    try:
+        found = plugins.describe(files, without=settings.no_plugins)
+    except Exception as error:
+        if any(plugins.plugins[name].implements("accel_checkpoint") for name in settings.plugins):
+            raise
+        cause = error if isinstance(error, AccelError) else f"{type(error).__name__}: {error}."
+        logger.warning("%s The checkpoint is left to SGLang's own code.", cause)
+        return None
+    if found is None:
+        if asked == "modelopt" and "modelopt-fp8" not in settings.no_plugins:
+            logger.warning("This is no ModelOpt checkpoint, so it is left to SGLang's own code.")
+        return None
+    checkpoint = found[1]
+    if not checkpoint.not_served and asked not in (None, checkpoint.method, _HOSTS_NAME):
+        return replace(checkpoint, not_served=f"--quantization asks for {asked}")
+    return checkpoint

@@ -1,0 +1,117 @@
+"""The product and the norm as torch operators.
+
+The kernel is chosen inside, so that torch.compile sees one graph for all row counts.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sglang_accel_plugins.kernels.fp8 import inputs
+from sglang_accel_plugins.kernels.fp8.products import lacks_kernel, new_arrivals, shard_products
+from sglang_accel_plugins.kernels.fp8.reference import FP8, Fp8Weight, Product
+from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.modelopt_fp8.plans import BUCKETS, STAND_IN, Plan, Shape
+
+__all__ = ["PLANS", "new_arrivals", "shards_of"]
+
+_FEWEST_ROWS_FOR_SHARDS = 512
+PLANS: dict[Shape, Plan] = {}  # Filled in warm-up, and never after it.
+
+
+def _product(
+    x: torch.Tensor,
+    scale: torch.Tensor | None,
+    per_token: bool,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    row_group: int,
+    column_group: int,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    gated_scale: torch.Tensor | None,
+    arrivals: torch.Tensor,
+) -> torch.Tensor:
+    weight = Fp8Weight(codes, scales, row_group, column_group)
+    if x.shape[1] != weight.depth or not (
+        x.dtype == dtype or (x.dtype == FP8 and scale is not None)
+    ):
+        raise ValueError(
+            f"A layer with {weight.depth} inputs of {dtype} got {x.shape[1]} of {x.dtype}."
+        )
+    if len(x) and per_token:
+        x, scale = inputs.quantize_rows(dense(x))
+    elif len(x) and scale is not None and x.dtype != FP8:
+        x = inputs.quantize(dense(x), scale)
+    bias = None if bias is None else dense(bias.to(dtype))
+    call = Product(dense(x), scale, weight, bias, dtype, gated_scale)
+    if not len(x):
+        return call.new_result()
+    kernel = PLANS[Shape.of(call)][bisect.bisect_left(BUCKETS, min(len(x), BUCKETS[-1]))]
+    try:
+        return kernel(call, arrivals)
+    except RuntimeError as error:
+        if not lacks_kernel(error):
+            raise
+        return STAND_IN(call, arrivals)
+
+
+def shards_of(call: Product, shards: Sequence[int]) -> list[torch.Tensor] | None:
+    """For a layer with static scales. None where one product and the copies are faster."""
+    assert call.x_scale is not None
+    if len(call.x) < _FEWEST_ROWS_FOR_SHARDS or any(n % 16 for n in (*shards, call.weight.depth)):
+        return None
+    x = dense(call.x) if call.x.dtype == FP8 else inputs.quantize(dense(call.x), call.x_scale)
+    return shard_products(call._replace(x=x), shards)
+
+
+def _product_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    _, _, codes, *_, dtype, gated_scale, _ = rest
+    if gated_scale is None:
+        return x.new_empty((x.shape[0], codes.shape[0]), dtype=dtype)
+    return x.new_empty((x.shape[0], codes.shape[0] // 2), dtype=FP8)
+
+
+def _norm(
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    epsilon: float,
+    scale: torch.Tensor,
+) -> list[torch.Tensor]:
+    if weight.shape != x.shape[1:] or (residual is not None and residual.shape != x.shape):
+        raise ValueError(
+            f"A norm of width {len(weight)} got {tuple(x.shape)}, or another residual."
+        )
+    if not len(x):
+        return _norm_like(x, residual)
+    residual = None if residual is None else dense(residual)
+    return inputs.norm(dense(x), residual, dense(weight), epsilon, scale)
+
+
+def _norm_like(x: torch.Tensor, residual: torch.Tensor | None, *rest: object) -> list[torch.Tensor]:
+    return [x.new_empty(x.shape, dtype=FP8)] + ([] if residual is None else [x.new_empty(x.shape)])
+
+
+def _register(name: str, schema: str, run: Callable[..., Any], like: Callable[..., Any]) -> None:
+    torch.library.define(f"sglang_accel::{name}", schema)
+    torch.library.impl(f"sglang_accel::{name}", "cuda", run)
+    torch.library.register_fake(f"sglang_accel::{name}", like)
+
+
+_register(
+    "fp8_product",
+    "(Tensor x, Tensor? scale, bool per_token, Tensor codes, Tensor scales, int row_group, "
+    "int column_group, Tensor? bias, ScalarType dtype, Tensor? gated_scale, Tensor arrivals) "
+    "-> Tensor",
+    _product,
+    _product_like,
+)
+_register(
+    "fp8_norm",
+    "(Tensor x, Tensor? residual, Tensor weight, float epsilon, Tensor scale) -> Tensor[]",
+    _norm,
+    _norm_like,
+)

@@ -1,0 +1,32 @@
+"""What plugins commonly need of a machine, as the `Problem`s of one that lacks it."""
+
+from collections.abc import Iterator, Mapping
+
+from packaging.specifiers import SpecifierSet
+
+from sglang_accel_plugins.hookspecs import Problem
+from sglang_accel_plugins.versions import installed_version
+
+
+def library_problems(needs: Mapping[str, str]) -> Iterator[Problem]:
+    for library, needed in needs.items():
+        found = installed_version(library)
+        if found is None or not SpecifierSet(needed).contains(found, prereleases=True):
+            cause = f"{library} {found} is not supported." if found else f"{library} is missing."
+            yield Problem(cause, f"Run: pip install '{library}{needed}'")
+
+
+def device_problems(device: str, least: tuple[int, int], examples: str) -> Iterator[Problem]:
+    """For a plugin with a dry run, and kernels for GPUs of compute capability `least` or more."""
+    if device not in ("cuda", "cpu"):
+        yield Problem(f"It does not run on {device!r}.", "Use an NVIDIA GPU.")
+    elif device == "cuda":
+        import torch
+
+        if torch.version.hip or not torch.cuda.is_available():
+            yield Problem("No NVIDIA GPU was found.", "For a dry run, use --device cpu.")
+        elif (found := torch.cuda.get_device_capability()) < least:
+            yield Problem(
+                f"The {torch.cuda.get_device_name()} has compute capability {found[0]}.{found[1]}.",
+                f"Use a GPU with {least[0]}.{least[1]} or more: {examples} or anything newer.",
+            )
