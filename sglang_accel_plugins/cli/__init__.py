@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sglang_accel_plugins.cli import compare, doctor, generate, one_batch, tune
+from sglang_accel_plugins.cli import compare, doctor, generate, inspect, one_batch, quantize, tune
+from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
 
 _COMMANDS = {
@@ -12,6 +13,8 @@ _COMMANDS = {
     "generate": generate,
     "compare": compare,
     "tune": tune,
+    "inspect": inspect,
+    "quantize": quantize,
     "one-batch": one_batch,
 }
 
@@ -29,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(command.main(arguments[1:]))
     except AccelError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -13,6 +13,7 @@ from typing import Any
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.cli import host_flags, results
 from sglang_accel_plugins.cli.measure import Workload, measure
+from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.files import write_json
 from sglang_accel_plugins.versions import installed_versions
 
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     stock = ["--no-plugin", ",".join(manager.installed().names)]
     runs: list[dict[str, Any]] = []
     for name, own in [("stock", stock), *((shlex.join(own), own) for own in options.variant)]:
-        print(f"Measuring {results.printable(name)}", file=sys.stderr)
+        print(f"Measuring {printable(name)}", file=sys.stderr)
         flags = [*_FLAGS, *shared, *own]
         runs.append({"name": name, "flags": flags, **measure(flags, workload)})
         if "error" in runs[0]:

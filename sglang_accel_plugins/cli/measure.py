@@ -8,7 +8,7 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -85,17 +85,23 @@ def _figures(running: Any, workload: Workload) -> dict[str, Any]:
     }
 
 
-def _time_batch(running: Any, size: int, workload: Workload) -> dict[str, Any]:
+def timer(running: Any, size: int, input_len: int) -> Callable[[int], float]:
+    """A function that times a batch of new random prompts, given its number of new tokens."""
     vocabulary = range(running.tokenizer_manager.model_config.vocab_size)
     chance = random.Random(size)
 
     def milliseconds(new_tokens: int) -> float:
-        prompts = [chance.choices(vocabulary, k=workload.input_len) for _ in range(size)]
+        prompts = [chance.choices(vocabulary, k=input_len) for _ in range(size)]
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         start = time.perf_counter()
         running.generate(input_ids=prompts, sampling_params=sampling)
         return (time.perf_counter() - start) * 1e3
 
+    return milliseconds
+
+
+def _time_batch(running: Any, size: int, workload: Workload) -> dict[str, Any]:
+    milliseconds = timer(running, size, workload.input_len)
     milliseconds(1 + workload.output_len)
     milliseconds(1)
     prefill = _summary([milliseconds(1) for _ in range(workload.repeats)])

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from sglang_accel_plugins.cli.terminal import printable
+
 FORMAT = 1
 Run = dict[str, Any]
 
@@ -11,11 +13,6 @@ class _Figure(NamedTuple):
     label: str
     value: float
     text: str
-
-
-def printable(text: str) -> str:
-    """Spell out what a terminal would act on, such as line ends and escape sequences."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _figures(run: Run) -> dict[str, _Figure]:

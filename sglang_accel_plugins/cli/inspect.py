@@ -1,0 +1,71 @@
+"""Say what a checkpoint holds and who would serve it, from its config files alone."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sglang_accel_plugins import manager
+from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
+from sglang_accel_plugins.cli.terminal import printable
+from sglang_accel_plugins.errors import AccelError
+
+_HOST = "sglang"
+_SHOWN = 6
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="sglang-accel inspect", description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help="a folder, or an id on the Hugging Face Hub")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_args(arguments)
+    facts = examine(ModelFiles(options.model, options.revision))
+    print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, _lines(facts))))
+    return 0
+
+
+def examine(files: ModelFiles) -> dict[str, Any]:
+    if os.path.isfile(files.model):
+        raise AccelError(f"{files.model} is a file. Name the folder that holds config.json.")
+    plugin, checkpoint = manager.installed().describe(files) or (_HOST, _of_the_host(files))
+    facts = asdict(checkpoint) | {"method": checkpoint.method or None}
+    return {"format": 1, **facts, "served_by": _HOST if checkpoint.not_served else plugin}
+
+
+def _of_the_host(files: ModelFiles) -> Checkpoint:
+    config = files.read_json("config.json")
+    if config is None:
+        raise AccelError(
+            f"Found neither config.json nor hf_quant_config.json at {files.model}. "
+            "Name a model's folder, or an id on the Hugging Face Hub that can be reached from here."
+        )
+    places = (config, config.get("text_config"))
+    keys = ("quantization_config", "compression_config")
+    blocks = [place.get(key) for place in places if isinstance(place, dict) for key in keys]
+    block = next(filter(None, blocks), None)
+    if not isinstance(block, dict):
+        return Checkpoint("", None)
+    method = str(block.get("quant_method") or "unnamed")
+    return Checkpoint(method.lower(), method.upper(), not_served="no plugin knows its format")
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    if not facts["method"]:
+        return ["Not quantized. SGLang serves it, and a plugin can quantize it on load."]
+    excluded = facts["excluded"]
+    more = f" and {len(excluded) - _SHOWN} more" if len(excluded) > _SHOWN else ""
+    why_not = facts["not_served"]
+    rows = {
+        "Method": facts["method"],
+        "Producer": facts["producer"],
+        "Algorithm": facts["algorithm"] or "none",
+        "Group size": facts["group_size"],
+        "KV cache": facts["kv_cache"] or "not quantized",
+        "Excluded": ", ".join(excluded[:_SHOWN]) + more,
+        "Served by": f"SGLang's own code: {why_not}" if why_not else f"{facts['served_by']} plugin",
+    }
+    lines = [f"{label + ':':12}{value}" for label, value in rows.items() if value]
+    return lines + [f"Warning: {sentence}" for sentence in facts["disagreements"]]
