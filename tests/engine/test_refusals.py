@@ -21,6 +21,18 @@ BAD_FLAGS = {
     "load format": ([*ON, "--load-format", "sharded_state"], "--load-format sharded_state"),
     "offload": ([*ON, "--cpu-offload-gb", "1"], "--cpu-offload-gb works on SGLang's own copy"),
 }
+LEFT_TO_HOST = {
+    "NVFP4": ("NVFP4", [], "its algorithm is NVFP4"),
+    "AWQ": ("W4A16_AWQ", [], "its algorithm is W4A16_AWQ"),
+    "16-bit": (None, ["--quantization", "modelopt"], "ModelOpt"),
+    "other method": ("FP8", ["--quantization", "modelopt_fp4"], "asks for modelopt_fp4"),
+    "offloaded": ("FP8", ["--cpu-offload-gb", "1"], "which the modelopt-fp8 plugin replaces"),
+    "LoRA": (
+        "FP8",
+        ["--enable-lora", "--max-lora-rank", "8", "--lora-target-modules", "all"],
+        "does not serve LoRA",
+    ),
+}
 
 
 def flags(folder, *more):
@@ -37,15 +49,30 @@ def results(host, llama, tmp_path_factory):
     config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     (quantized / "config.json").write_text(json.dumps(config))
 
+    def modelopt(algorithm):
+        folder = shutil.copytree(llama, tmp_path_factory.mktemp("modelopt"), dirs_exist_ok=True)
+        content = {"quantization": {"quant_algo": algorithm}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(content))
+        return folder
+
+    folders = {name: modelopt(name) for name in ("FP8", "NVFP4", "W4A16_AWQ")} | {None: llama}
     steps = {
+        **{case: flags(folders[name], *more) for case, (name, more, _) in LEFT_TO_HOST.items()},
+        **{
+            f"named, {case}": flags(folders[name], *more, "--plugin", "modelopt-fp8")
+            for case, (name, more, _) in LEFT_TO_HOST.items()
+        },
+        "served": flags(folders["FP8"], "--quantization", "modelopt_fp8"),
+        "turned off": flags(folders["FP8"], "--no-plugin", "modelopt-fp8"),
+        "gemlite on FP8": flags(folders["FP8"], *ON),
         "nothing asked": flags(llama),
         "lists": flags(llama, "--plugin", "scaler,gemlite", *ON, "--down-factor", "3"),
         "quantized": flags(quantized, *ON),
         "keyword": {"engine": CPU | {"model_path": llama, "torchao_config": "gemlite-4-16"}},
         **{name: flags(llama, *bad) for name, (bad, _) in BAD_FLAGS.items()},
     }
-    answers, _ = host.with_path(site).script(*steps.values())
-    return dict(zip(steps, answers, strict=True))
+    answers, outcome = host.with_path(site).script(*steps.values())
+    return dict(zip(steps, answers, strict=True)) | {"log": outcome.log}
 
 
 @pytest.mark.parametrize("case", BAD_FLAGS)
@@ -63,6 +90,21 @@ def test_quantized_checkpoint(results):
     assert "already quantized (fp8)" in results["quantized"]["error"]
 
 
+@pytest.mark.parametrize("case", LEFT_TO_HOST)
+def test_what_modelopt_fp8_does_not_serve_goes_to_the_host_unless_it_was_named(results, case):
+    reason = LEFT_TO_HOST[case][2]
+    assert results[case]["settings"]["checkpoint"] is None
+    told = [line for line in results["log"].splitlines() if "left to SGLang's own code" in line]
+    assert any(reason in line for line in told)
+    assert reason in results[f"named, {case}"]["error"]
+
+
+def test_modelopt_checkpoint_turns_its_plugin_on(results):
+    assert results["served"]["settings"]["checkpoint"]["algorithm"] == "FP8"
+    assert results["turned off"]["settings"]["checkpoint"] is None
+    assert "already quantized (modelopt_fp8)" in results["gemlite on FP8"]["error"]
+
+
 def test_unasked_plugins_import_nothing(results):
     assert results["nothing asked"]["imported"] == []
 
@@ -72,6 +114,7 @@ def test_names_repeat_and_take_commas(results):
         "plugins": ["scaler", "gemlite"],
         "no_plugins": [],
         "options": [["down_factor", 3.0]],
+        "checkpoint": None,
     }
 
 
@@ -82,11 +125,6 @@ def test_unusable_library_on_an_untested_host(new_host, llama, tmp_path):
     assert "torchao 0.9.0 is not supported. Run: pip install 'torchao>=" in result["error"]
 
 
-def add_host_change(folder, source):
-    """A plugin of SGLang's own that runs before ours, and so changes the host that we meet."""
-    return packages.add_plugin(folder, "change", source, "sglang.srt.plugins", ":change")
-
-
 def test_renamed_seam(old_host, llama, tmp_path):
     rename = """
 def change():
@@ -94,7 +132,7 @@ def change():
     ModelRunner.read_model = ModelRunner.load_model
     del ModelRunner.load_model
 """
-    host = old_host.with_path(add_host_change(tmp_path, rename))
+    host = old_host.with_path(packages.add_host_change(tmp_path, rename))
     (asked, unasked), _ = host.script(flags(llama, *ON), flags(llama))
     assert "model_runner.ModelRunner.load_model is missing" in asked["error"]
     assert "error" not in unasked
@@ -102,7 +140,7 @@ def change():
 
 def test_rank_that_lacks_the_plugin(new_host, llama, tmp_path):
     hide_from_workers = "import os\ndef change(): os.environ['SGLANG_PLUGINS'] = 'change'"
-    host = new_host.with_path(add_host_change(tmp_path, hide_from_workers))
+    host = new_host.with_path(packages.add_host_change(tmp_path, hide_from_workers))
     _, outcome = host.script({"engine": CPU | {"model_path": llama, "plugin": "gemlite"}})
     assert outcome.code != 0
     assert "1 of 1 ranks started without the gemlite plugin" in outcome.log

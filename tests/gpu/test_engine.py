@@ -4,23 +4,10 @@ import pytest
 import torch
 
 from tests.support import models, packages, reference
-from tests.support.engines import request
+from tests.support.engines import GPU, request
 
 pytestmark = pytest.mark.gpu
 
-ENGINE = {
-    "attention_backend": "triton",
-    "sampling_backend": "pytorch",
-    "grammar_backend": "none",
-    "disable_flashinfer_autotune": True,
-    "disable_radix_cache": True,
-    "cuda_graph_bs_decode": [1, 16],
-    "cuda_graph_bs_prefill": [64, 1024],
-    "max_total_tokens": 8192,
-    "max_running_requests": 16,
-    "mem_fraction_static": 0.6,
-    "log_level": "info",
-}
 NO_GRAPHS = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
 BATCHES = [models.prompts(50), models.prompts(*range(40, 52)), models.prompts(700, 611)]
 
@@ -31,7 +18,7 @@ def trained(tmp_path_factory):
 
 
 def check(host, folder, scheme, dtype, settings, variables=None):
-    keywords = ENGINE | {"model_path": folder, "torchao_config": scheme, "dtype": dtype} | settings
+    keywords = GPU | {"model_path": folder, "torchao_config": scheme, "dtype": dtype} | settings
     calls = [["generate", request(batch, new_tokens=24)] for batch in BATCHES]
     results, outcome = host.script(
         {"engine": keywords, "calls": calls}, dry=False, variables=variables
@@ -83,7 +70,7 @@ def test_scratch_memory_stays_out_of_the_kv_cache(old_host, trained, tmp_path):
     greedy = f"{packages.SCALER}\nScaled.scratch_bytes = {total // 16}"
     host = old_host.with_path(packages.add_plugin(tmp_path, "scaler", greedy))
     memory = {"max_total_tokens": None, "mem_fraction_static": 0.25}
-    keywords = ENGINE | NO_GRAPHS | memory | {"model_path": trained, "plugin": "scaler"}
+    keywords = GPU | NO_GRAPHS | memory | {"model_path": trained, "plugin": "scaler"}
     [result], _ = host.script({"engine": keywords}, dry=False)
     # Two layers, keys and values, two heads of 128, two bytes.
     kv_cache = result["info"]["max_total_num_tokens"] * 2 * 2 * 2 * 128 * 2

@@ -4,14 +4,20 @@
 {"flags": [...]} reads a command line and resolves it, as `sglang serve` does before it starts.
 """
 
+import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
+
+RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
 def engine_step(engine, calls=()):
     import sglang
 
+    if os.environ.get(RENDEZVOUS):
+        os.environ[RENDEZVOUS] += "+"  # The last engine's ranks have left their addresses in it.
     running = sglang.Engine(**engine)
     try:
         answers = [getattr(running, method)(**keywords) for method, keywords in calls]
@@ -28,7 +34,7 @@ def flags_step(flags):
     server_args = prepare_server_args(flags)
     server_args.resolve_once()
     accelerators = sorted({"gemlite", "sglang_accel_plugins.kernels"} & set(sys.modules))
-    return {"settings": vars(server_args._accel_settings), "imported": accelerators}
+    return {"settings": dataclasses.asdict(server_args._accel_settings), "imported": accelerators}
 
 
 def run(step):

@@ -24,6 +24,20 @@ CPU = {
     "dtype": "float32",
     "attention_backend": "torch_native",
     "max_total_tokens": 2048,
+    "sleep_on_idle": True,
+}
+GPU = {
+    "attention_backend": "triton",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "disable_flashinfer_autotune": True,
+    "disable_radix_cache": True,
+    "cuda_graph_bs_decode": [1, 16],
+    "cuda_graph_bs_prefill": [64, 1024],
+    "max_total_tokens": 8192,
+    "max_running_requests": 16,
+    "mem_fraction_static": 0.6,
+    "log_level": "info",
 }
 ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
 TIMEOUT = 400
@@ -72,8 +86,9 @@ class Host:
         """Yields the process, and a function that reads its output and its log."""
         with tempfile.TemporaryDirectory() as folder:
             env = os.environ | (dry_run.environment() if dry else {})
+            path = [*self.path, env.get("PYTHONPATH"), str(Path(__file__).with_name("site"))]
             env |= {
-                "PYTHONPATH": os.pathsep.join(filter(None, [*self.path, env.get("PYTHONPATH")])),
+                "PYTHONPATH": os.pathsep.join(filter(None, path)),
                 "SGLANG_HOST_IP": "127.0.0.1",
                 "GLOO_SOCKET_IFNAME": "lo",
                 "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",

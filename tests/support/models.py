@@ -34,10 +34,10 @@ def llama(seed=0, **changes):
     return build(transformers.LlamaConfig(**SMALL | changes), seed)
 
 
-def trained_llama(device):
+def trained_llama(device, family=transformers.LlamaConfig):
     """A byte-level model that has learnt some English, so that its activations are realistic."""
     sizes = {"hidden_size": 512, "intermediate_size": 1408, "initializer_range": 0.02}
-    model = llama(**sizes).to(device).train()
+    model = build(family(**SMALL | sizes)).to(device).train()
     text = torch.tensor(list(TEXT), device=device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for _ in range(300):

@@ -22,3 +22,8 @@ def add_plugin(folder, name, source, group="sglang_accel_plugins", attribute="")
     add(folder, name, entry_points=f"[{group}]\n{name} = {module}{attribute}\n")
     (folder / f"{module}.py").write_text(source)
     return folder
+
+
+def add_host_change(folder, source):
+    """A plugin of SGLang's own that runs before ours, and so changes the host that we meet."""
+    return add_plugin(folder, "change", source, "sglang.srt.plugins", ":change")

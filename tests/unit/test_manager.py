@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint
 import pytest
 import torch
 
-from sglang_accel_plugins import AccelError, EngineInfo, LinearLayer, Option, Settings
+from sglang_accel_plugins import AccelError, Checkpoint, EngineInfo, LinearLayer, Option, Settings
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.manager import Manager
 from sglang_accel_plugins.report import describe, join_stages
@@ -102,6 +102,20 @@ def test_plugin_that_takes_no_layer_is_an_error():
     )
     with pytest.raises(AccelError, match=r"no layer of this model \(narrower than one group\)"):
         activation.check_each_took_some()
+
+
+def test_taking_no_layer_of_a_checkpoint_is_an_error_only_for_a_named_plugin():
+    def serve(*named):
+        settings = Settings(named, checkpoint=Checkpoint("modelopt", "FP8"))
+        entry = EntryPoint("modelopt-fp8", "sglang_accel_plugins.modelopt_fp8", "")
+        activation = Activation(Manager([entry]).select(settings), settings, ENGINE)
+        activation.leave_stored("experts")
+        activation.close_stored({})
+        return activation.warm_up()["modelopt-fp8"]
+
+    assert (serve()["layers"], serve()["left_alone"]) == (0, {"experts": 1})
+    with pytest.raises(AccelError, match=r"no layer of this model \(experts\)"):
+        serve("modelopt-fp8")
 
 
 def test_pipeline_stages_add_up():

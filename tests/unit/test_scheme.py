@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from sglang_accel_plugins import AccelError, EngineInfo, Settings, manager
-from sglang_accel_plugins.gemlite import requirements
+from sglang_accel_plugins import AccelError, EngineInfo, Settings, manager, requirements
 from sglang_accel_plugins.gemlite.scheme import Scheme
 
 
@@ -58,10 +57,16 @@ def test_engines_that_are_refused(engine, message):
         manager.installed().plugins["gemlite"].check(Settings(), engine)
 
 
-def test_old_gpu():
-    [problem] = requirements.gpu_problems("Tesla T4", (7, 5))
-    assert "The Tesla T4 has compute capability 7.5. Use a GPU with 8.0" in str(problem)
-    assert not list(requirements.gpu_problems("A100", (8, 0)))
+@pytest.mark.parametrize(("plugin", "least"), [("gemlite", (8, 0)), ("modelopt-fp8", (8, 9))])
+def test_old_gpu(monkeypatch, plugin, least):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    problems = manager.installed().plugins[plugin].problems
+    [problem] = problems("cuda")
+    assert f"T4 has compute capability 7.5. Use a GPU with 8.{least[1]}" in str(problem)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: least)
+    assert not problems("cuda")
 
 
 def test_missing_library_is_an_error_on_cuda_and_not_in_a_dry_run(monkeypatch):

@@ -46,7 +46,7 @@ def test_plans_are_keyed_by_gpu_libraries_and_shape(cache, tmp_path, caplog):
 
 def test_format_1_still_opens(tmp_path):
     shutil.copytree(Path(__file__).with_name("cache-format-1"), tmp_path, dirs_exist_ok=True)
-    [file] = tmp_path.rglob("*.json")
+    [file] = (tmp_path / "gemlite").rglob("*.json")
     plan = Cache(tmp_path, "NVIDIA H200", LIBRARIES).get(WEIGHT)
     assert write_plan(plan) == json.loads(file.read_text())["plan"]
 
