@@ -1,4 +1,7 @@
-"""`sglang-accel`, on the real engine."""
+"""`sglang-accel`, on the real engine.
+
+`generate` and `tune` start every process cold, as users do, and between them cover both hosts.
+"""
 
 import json
 
@@ -40,7 +43,7 @@ def test_one_batch_has_the_plugin_in_every_rank(host, llama, tmp_path):
     sizes = ("--batch-size", 2, "--input", 16, "--output", 4)
     result = ("--result-filename", tmp_path / "result")
     outcome = host.accel(
-        "one-batch", llama, *DRY, "--tp", 2, "--plugin", "gemlite", *sizes, *result
+        "one-batch", llama, *DRY, "--tp", 2, "--plugin", "gemlite", *sizes, *result, warm=True
     )
     assert outcome.log.count("accel plugin gemlite: backend=reference") == 2
     assert json.loads((tmp_path / "result").read_text())["median_decode_latency"] > 0
@@ -54,6 +57,7 @@ def test_compare(old_host, llama, tmp_path):
         *("--batch-size", 1, 2, "--input-len", 32, "--output-len", 16, "--repeats", 3),
         # Shared file names would collide, since each run has a process group of its own.
         variables={"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""},
+        warm=True,
     )
     document = json.loads((tmp_path / "out.json").read_text())
     stock, bad, packed = document["runs"]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.support import fp8, models, packages, reference
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, request, scratch
 
 GENERATE = ["generate", request(models.prompts(*range(1, 25)), new_tokens=2)]
 NO_MODELOPT = "raise ImportError('serving must not need ModelOpt')"
@@ -64,17 +64,17 @@ def at_tp_2(host, folders, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     (site / "modelopt.py").write_text(NO_MODELOPT)
     # The first goes by an id on the Hub, whose download is already in the cache.
-    cached, commit = site / "models--maker--Tiny-FP8", "0" * 40
+    cached, commit = scratch() / f"models--maker--FP8-{host.version}", "0" * 40
     shutil.copytree(folders[0], cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
-    by_id = {"model_path": "maker/Tiny-FP8", "quantization": "modelopt"}
+    by_id = {"model_path": f"maker/FP8-{host.version}", "quantization": "modelopt"}
     ways = [by_id, {"plugin": "modelopt-fp8"}, {}]
     steps = [
         {"engine": engine(folder, tp_size=2, **way), "calls": [GENERATE]}
         for folder, way in zip(folders, ways, strict=True)
     ]
-    results, outcome = host.with_path(site).script(*steps, variables={"HF_HUB_CACHE": str(site)})
+    results, outcome = host.with_path(site).script(*steps)
     assert outcome.code == 0
     return results
 

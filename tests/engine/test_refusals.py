@@ -159,6 +159,6 @@ def test_checkpoint_without_one_shard(new_host, llama, tmp_path):
     tensors = safetensors.torch.load(file.read_bytes())
     del tensors["model.layers.1.self_attn.k_proj.weight"]
     safetensors.torch.save_file(tensors, file)
-    outcome = new_host.accel("generate", file.parent, "--device", "cpu", *ON)
+    outcome = new_host.accel("generate", file.parent, "--device", "cpu", *ON, warm=True)
     assert outcome.code != 0
     assert "no complete weight for model.layers.1.self_attn.qkv_proj (outputs 128" in outcome.log

@@ -1,8 +1,11 @@
 """Run the real SGLang, always in other processes: a failing engine kills the one that made it."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -41,6 +44,7 @@ GPU = {
 }
 ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
 TIMEOUT = 400
+SITE = Path(__file__).with_name("site")
 
 
 def request(prompts, new_tokens=6):
@@ -66,6 +70,30 @@ def find_host(version):
     pytest.skip(f"needs SGLang {version}, which ci/test installs")
 
 
+@functools.cache
+def scratch():
+    """A folder for this whole run. It is also the engines' cache of the Hugging Face Hub."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    return folder
+
+
+@functools.cache
+def warm_start(version):
+    """The address and the process of site/warm_start.py. It lasts as long as this one."""
+    address, log = scratch() / version, scratch() / f"{version}.log"
+    with log.open("w") as errors:
+        process = subprocess.Popen(
+            [sys.executable, SITE / "warm_start.py", address],
+            env=find_host(version).environment(dry=True),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+        )
+    assert b"ready\n" in process.stdout, log.read_text()
+    return str(address), process
+
+
 @dataclass(frozen=True)
 class Outcome:
     code: int
@@ -81,22 +109,33 @@ class Host:
     def with_path(self, folder):
         return Host(self.version, (str(folder), *self.path))
 
+    def environment(self, dry):
+        env = os.environ | (dry_run.environment() if dry else {})
+        path = [*self.path, env.get("PYTHONPATH"), str(SITE)]
+        return env | {
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "HF_HUB_CACHE": str(scratch()),
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+
     @contextlib.contextmanager
-    def start(self, command, *, dry=True, variables=None):
-        """Yields the process, and a function that reads its output and its log."""
+    def start(self, command, *, dry=True, warm=None, variables=None):
+        """Yields the process, and a function that reads its output and its log.
+
+        `warm` is for engines on the CPU, and the default with `dry`. Their workers and driver.py
+        then find SGLang imported, so that `variables` do not reach what is read on import.
+        """
         with tempfile.TemporaryDirectory() as folder:
-            env = os.environ | (dry_run.environment() if dry else {})
-            path = [*self.path, env.get("PYTHONPATH"), str(Path(__file__).with_name("site"))]
-            env |= {
-                "PYTHONPATH": os.pathsep.join(filter(None, path)),
-                "SGLANG_HOST_IP": "127.0.0.1",
-                "GLOO_SOCKET_IFNAME": "lo",
+            env = self.environment(dry) | {
                 "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
                 "SGLANG_ACCEL_CACHE_DIR": f"{folder}/cache",
-                "HF_HUB_OFFLINE": "1",
-                "OMP_NUM_THREADS": "1",
                 **(variables or {}),
             }
+            if dry if warm is None else warm:
+                env["WARM_START"], _ = warm_start(self.version)
             files = Path(folder, "output"), Path(folder, "log")
             with files[0].open("w") as output, files[1].open("w") as log:
                 process = subprocess.Popen(
