@@ -113,8 +113,13 @@ class Intake:
 
     def _scale(self, name: str, _: Any, loaded: torch.Tensor, *rest: Any, **keywords: Any) -> None:
         with ONE_AT_A_TIME:
-            self._scales[_shard(rest, keywords), name] = loaded.to("cpu", copy=True)
-            self._pass_scales()
+            before = self._scales
+            self._scales = before | {(_shard(rest, keywords), name): loaded.to("cpu", copy=True)}
+            try:
+                self._pass_scales()
+            except AccelError:
+                self._scales = before  # Or every later update would be refused for this one.
+                raise
 
     def _pass_scales(self) -> None:
         for shard, name in itertools.product(self._matrices, self._implementation.scale_names):

@@ -31,13 +31,17 @@ def second_rank(parameter, loaded, shard):
     parameter.data[2 * shard : 2 * shard + 2] = loaded[2:]
 
 
+def feed(module, tensors):
+    for (shard, name), tensor in tensors.items():
+        if tensor is not None and hasattr(module, name):
+            getattr(module, name).weight_loader(getattr(module, name), tensor, shard)
+
+
 def load(tensors, algorithm=fp8.STATIC):
     module, linear = module_with(second_rank), new_linear(algorithm, 8, (2, 2))
     layer = LinearLayer("mlp.gate_up_proj", 8, (2, 2), torch.float32, torch.device("cpu"))
     intake = Intake(module, layer, linear, {})
-    for (shard, name), tensor in tensors.items():
-        if tensor is not None and hasattr(module, name):
-            getattr(module, name).weight_loader(getattr(module, name), tensor, shard)
+    feed(module, tensors)
     intake.check_loaded()
     return linear, intake, module
 
@@ -93,6 +97,18 @@ def test_an_update_cannot_bring_16_bit_weights():
         AccelError, match=r"gate_proj\.weight cannot be updated from torch\.float16"
     ):
         module.weight.weight_loader(module.weight, CODES.half(), 0)
+
+
+@pytest.mark.parametrize("name", ["weight_scale", "input_scale"])
+def test_a_refused_scale_does_not_stop_the_next_update(name):
+    linear, intake, module = load(WHOLE)
+    intake.serving = True
+    with pytest.raises(AccelError, match=f"{name} holds nan"):
+        feed(module, {(1, name): torch.tensor(torch.nan)})
+    assert (linear.weight.scales.flatten().tolist(), float(linear.input_scale)) == ([1, 2], 0.5)
+
+    feed(module, {key: 3 * value if key[1] != "weight" else value for key, value in WHOLE.items()})
+    assert (linear.weight.scales.flatten().tolist(), float(linear.input_scale)) == ([3, 6], 1.5)
 
 
 def test_fp8_values_never_go_into_a_16_bit_layer():
