@@ -107,14 +107,14 @@ def test_blocks_named_in_lower_case(at_tp_2, folders):
 
 
 @pytest.fixture(scope="module")
-def fused_on_disk(old_host, tmp_path_factory):
+def fused_on_disk(host, tmp_path_factory):
     config = transformers.Phi3Config(**models.SMALL, pad_token_id=None)
     first, second = (
         fp8.save(uneven(models.build(config, seed)), tmp_path_factory.mktemp("phi"), fp8.STATIC)
         for seed in (0, 1)
     )
     calls = [GENERATE, ["update_weights_from_disk", {"model_path": second}], GENERATE]
-    [result], _ = old_host.script({"engine": engine(first), "calls": calls})
+    [result], _ = host.script({"engine": engine(first), "calls": calls})
     return result, first, second
 
 
@@ -144,7 +144,7 @@ def change():
 """
 
 
-def test_kv_scales_reach_the_attention_layers_of_qwen3(new_host, tmp_path):
+def test_kv_scales_reach_the_attention_layers_of_qwen3(host, tmp_path):
     model = models.build(transformers.Qwen3Config(**models.SMALL, head_dim=32))
     folder = Path(fp8.save(model, tmp_path / "model", fp8.STATIC, kv_cache=True))
     # Described only in config.json, and the KV cache by a string.
@@ -153,7 +153,7 @@ def test_kv_scales_reach_the_attention_layers_of_qwen3(new_host, tmp_path):
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": block}
     (folder / "config.json").write_text(json.dumps(config))
 
-    host = new_host.with_path(packages.add_host_change(tmp_path, SPY))
+    host = host.with_path(packages.add_host_change(tmp_path, SPY))
     step = {"engine": engine(str(folder)), "calls": [GENERATE]}
     [result], _ = host.script(step, variables={"SPY": str(tmp_path / "seen")})
 
@@ -165,9 +165,19 @@ def test_kv_scales_reach_the_attention_layers_of_qwen3(new_host, tmp_path):
     assert (report["fused_norms"], report["fused_activations"]) == (4, 2)
 
 
-def test_missing_scale_stops_the_engine(old_host, folders, tmp_path):
+def test_missing_scale_stops_the_engine(host, folders, tmp_path):
     folder = shutil.copytree(folders[0], tmp_path / "model")
     fp8.change_tensors(folder, {"model.layers.2.self_attn.k_proj.input_scale": None})
-    results, outcome = old_host.script({"engine": engine(str(folder))})
+    results, outcome = host.script({"engine": engine(str(folder))})
     assert results is None
     assert "has no model.layers.2.self_attn.k_proj.input_scale" in outcome.log
+
+
+@pytest.mark.parametrize("algorithm", [fp8.PER_TOKEN, fp8.BLOCKS])
+def test_experts_in_a_variant_that_the_host_lacks_stop_the_engine(host, tmp_path, algorithm):
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    model = models.build(transformers.Qwen3MoeConfig(**models.SMALL, **experts, head_dim=32))
+    folder = fp8.save(model, tmp_path, algorithm, keep=("lm_head", "mlp.gate"))
+    results, outcome = host.script({"engine": engine(folder)})
+    assert results is None
+    assert f"mlp.experts is in {algorithm}. Only SGLang can serve MoE experts" in outcome.log
