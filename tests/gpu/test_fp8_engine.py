@@ -88,6 +88,7 @@ def with_fp8_cache(model, tensors):
     ("algorithm", "family", "cache"),
     [
         (fp8.STATIC, transformers.Qwen3Config, "auto"),
+        (fp8.STATIC, transformers.LlamaConfig, "auto"),  # Has q, k and v multiplied one by one.
         (fp8.PER_TOKEN, transformers.LlamaConfig, "auto"),
         (fp8.BLOCKS, transformers.LlamaConfig, "auto"),
         (fp8.STATIC, transformers.LlamaConfig, "bfloat16"),
