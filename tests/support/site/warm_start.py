@@ -21,6 +21,7 @@ import types
 
 IMPORTS = ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry")
 LEFT_TO_EACH_PROCESS = {"sglang_accel_plugins", "gemlite", "modelopt"}
+FREE_FILE_NUMBERS = 512
 
 
 def hand_over(address):
@@ -50,8 +51,12 @@ def hand_over(address):
 
 def listen(address):
     """Returns only in a fork, with a connection that has come in."""
+    # Imports leave files open. Those must not get a number that a worker's own file has.
+    held = [os.dup(0) for _ in range(FREE_FILE_NUMBERS)]
     for module in IMPORTS:
         importlib.import_module(module)
+    for file in held:
+        os.close(file)
     assert not LEFT_TO_EACH_PROCESS & set(sys.modules)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # No zombies.
@@ -83,6 +88,7 @@ def watch(worker, connection, parent):
 
 
 def work(job, files):
+    assert max(job["files"]) < FREE_FILE_NUMBERS
     # Out of the way first: the number that one file has now may be the one that another needs.
     moved = [fcntl.fcntl(file, fcntl.F_DUPFD, max(job["files"]) + 1) for file in files]
     for file in files:
