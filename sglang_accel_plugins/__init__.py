@@ -2,16 +2,14 @@
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.hookspecs import (
-    EngineInfo,
+from sglang_accel_plugins.hookspecs import EngineInfo, Problem, hookimpl
+from sglang_accel_plugins.layer_types import (
     LeftAlone,
     LinearImplementation,
     LinearLayer,
     Norm,
-    Problem,
     StoredLinear,
     StoredMatrix,
-    hookimpl,
 )
 from sglang_accel_plugins.settings import Option, Settings
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.hookspecs import (
-    EngineInfo,
+from sglang_accel_plugins.hookspecs import EngineInfo
+from sglang_accel_plugins.layer_types import (
     LeftAlone,
     LinearImplementation,
     LinearLayer,

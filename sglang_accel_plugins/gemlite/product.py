@@ -10,6 +10,7 @@ import torch
 from sglang_accel_plugins.gemlite.plans import BUCKETS, Plan, Shape
 from sglang_accel_plugins.kernels.fused import new_arrivals
 from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.kernels.operators import register
 from sglang_accel_plugins.kernels.packed import PackedWeight
 from sglang_accel_plugins.kernels.unpack import scratch_bytes
 
@@ -41,10 +42,9 @@ def _result_like(x: torch.Tensor, words: torch.Tensor, *rest: object) -> torch.T
     return x.new_empty((x.shape[0], words.shape[1]))
 
 
-_NAME = "sglang_accel::packed_product"
-torch.library.define(
-    _NAME,
+register(
+    "packed_product",
     "(Tensor x, Tensor words, Tensor affine, int bits, Tensor? bias, Tensor arrivals) -> Tensor",
+    _product,
+    _result_like,
 )
-torch.library.impl(_NAME, "cuda", _product)
-torch.library.register_fake(_NAME, _result_like)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from sglang.srt.layers.layernorm import RMSNorm
 
-from sglang_accel_plugins.hookspecs import Norm, StoredLinear
 from sglang_accel_plugins.host.stored import StoredMethod
+from sglang_accel_plugins.layer_types import Norm, StoredLinear
 
 # A decoder layer's class, its attention's and its MLP's.
 _KNOWN_LAYERS = {

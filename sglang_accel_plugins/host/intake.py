@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.hookspecs import LinearLayer, StoredLinear, StoredMatrix
 from sglang_accel_plugins.host.staging import ONE_AT_A_TIME, load_into
+from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear, StoredMatrix
 
 _FP8 = torch.float8_e4m3fn
 _SHARD_NAMES: dict[str, dict[Hashable, str]] = {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 
-from sglang_accel_plugins.hookspecs import LinearImplementation, LinearLayer
+from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer
 
 Offer = Callable[[LinearLayer], LinearImplementation | None]
 

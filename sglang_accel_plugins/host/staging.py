@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.hookspecs import LinearImplementation, LinearLayer
+from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer
 
 _BLANK = -1  # All bits set: a NaN in every float type.
 _INTEGERS = {2: torch.int16, 4: torch.int32}

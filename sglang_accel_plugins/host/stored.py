@@ -6,8 +6,8 @@ import torch
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch.nn import functional
 
-from sglang_accel_plugins.hookspecs import LinearLayer, StoredLinear
 from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear
 
 
 class _Shards(tuple[torch.Tensor, ...]):

@@ -4,7 +4,7 @@ The kernel is chosen inside, so that torch.compile sees one graph for all row co
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sglang_accel_plugins.kernels.fp8 import inputs
 from sglang_accel_plugins.kernels.fp8.products import lacks_kernel, new_arrivals, shard_products
 from sglang_accel_plugins.kernels.fp8.reference import FP8, Fp8Weight, Product
 from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.kernels.operators import register
 from sglang_accel_plugins.modelopt_fp8.plans import BUCKETS, STAND_IN, Plan, Shape
 
 __all__ = ["PLANS", "new_arrivals", "shards_of"]
@@ -95,13 +96,7 @@ def _norm_like(x: torch.Tensor, residual: torch.Tensor | None, *rest: object) ->
     return [x.new_empty(x.shape, dtype=FP8)] + ([] if residual is None else [x.new_empty(x.shape)])
 
 
-def _register(name: str, schema: str, run: Callable[..., Any], like: Callable[..., Any]) -> None:
-    torch.library.define(f"sglang_accel::{name}", schema)
-    torch.library.impl(f"sglang_accel::{name}", "cuda", run)
-    torch.library.register_fake(f"sglang_accel::{name}", like)
-
-
-_register(
+register(
     "fp8_product",
     "(Tensor x, Tensor? scale, bool per_token, Tensor codes, Tensor scales, int row_group, "
     "int column_group, Tensor? bias, ScalarType dtype, Tensor? gated_scale, Tensor arrivals) "
@@ -109,7 +104,7 @@ _register(
     _product,
     _product_like,
 )
-_register(
+register(
     "fp8_norm",
     "(Tensor x, Tensor? residual, Tensor weight, float epsilon, Tensor scale) -> Tensor[]",
     _norm,

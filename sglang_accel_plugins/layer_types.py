@@ -1,0 +1,113 @@
+"""The layers that plugins are offered, and what they may answer with."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    """This rank's part of a linear layer, before it has weights."""
+
+    name: str
+    inputs: int
+    shards: tuple[int, ...]
+    """Output widths of the matrices that the host fuses into this layer, such as q, k and v."""
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.shards)
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    """A plugin's answer for a layer that it does not take. The report counts these by reason."""
+
+    reason: str
+
+
+class LinearImplementation(ABC):
+    """Holds one linear layer's weights and computes its product, in place of the host."""
+
+    backend: str
+    """Named in the report. "reference" means plain PyTorch."""
+    note: str | None = None
+    """How this layer differs from what was asked for. The report counts these."""
+    stored_bytes: int = 0
+    scratch_bytes: int = 0
+    """Memory that a product needs for a moment. The host keeps it out of the KV cache."""
+
+    @abstractmethod
+    def load(self, first_output: int, weight: torch.Tensor) -> None:
+        """Take one shard, [outputs, inputs]. Called again when weights are updated.
+
+        `weight` is valid only during the call. Write into storage that was made beforehand,
+        since CUDA graphs hold its address.
+        """
+
+    @abstractmethod
+    def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Multiply [..., inputs] to [..., outputs]. Runs under CUDA graphs and torch.compile."""
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """One weight of a checkpoint, and which of its values this rank's layer took."""
+
+    name: str
+    shape: tuple[int, int]
+    outputs: torch.Tensor
+    """The layer's outputs that came from it, as indices."""
+    rows: torch.Tensor
+    """For each of those, its row in the weight."""
+    first_column: int
+
+
+Norm = Callable[
+    ["torch.Tensor", "torch.Tensor | None", "torch.Tensor", float],
+    tuple["torch.Tensor", "torch.Tensor | None"],
+]
+"""From [rows, width], a residual to add first, the weight and epsilon: the result and the sum."""
+
+
+class StoredLinear(LinearImplementation):
+    """A layer that the checkpoint holds already quantized. `load` gets the stored values."""
+
+    scale_names: tuple[str, ...]
+    """The tensors that come with each weight. The host sees to it that none is missing."""
+
+    @abstractmethod
+    def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
+        """Take one of them, whole as on disk, or raise `AccelError`."""
+
+    @abstractmethod
+    def fill_at_random(self) -> None:
+        """For `--load-format dummy`."""
+
+    def apply_shards(
+        self, x: torch.Tensor, bias: torch.Tensor | None
+    ) -> Sequence[torch.Tensor] | None:
+        """`apply` with a tensor for each shard, where that is faster. None means: use `apply`.
+
+        Asked where the model would split the result, and then copy the parts to make them dense.
+        """
+        return None
+
+    def fuse_norm(self) -> Norm | None:
+        """An RMSNorm whose result only `apply` gets, so that it can have any form."""
+        return None
+
+    def fuse_gate(self, following: StoredLinear) -> bool:
+        """Say whether `apply` from now on returns SiLU of its first shard times the second.
+
+        Only `following.apply` gets that result, so it can have any form.
+        """
+        return False
