@@ -4,10 +4,14 @@ from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem, hookimpl
 from sglang_accel_plugins.layer_types import (
+    GateImplementation,
+    GateLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
     Norm,
+    NormImplementation,
+    NormLayer,
     StoredLinear,
     StoredMatrix,
 )
@@ -17,11 +21,15 @@ __all__ = [
     "AccelError",
     "Checkpoint",
     "EngineInfo",
+    "GateImplementation",
+    "GateLayer",
     "LeftAlone",
     "LinearImplementation",
     "LinearLayer",
     "ModelFiles",
     "Norm",
+    "NormImplementation",
+    "NormLayer",
     "Option",
     "Problem",
     "Settings",

@@ -1,5 +1,6 @@
 """What the chosen plugins did to one rank's model: the layers that each took, and its report."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,22 +8,34 @@ from typing import Any
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
 from sglang_accel_plugins.layer_types import (
+    GateImplementation,
+    GateLayer,
+    Implementation,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
+    NormImplementation,
+    NormLayer,
     StoredLinear,
 )
 from sglang_accel_plugins.manager import Plugin
 from sglang_accel_plugins.report import Report
 from sglang_accel_plugins.settings import Settings
 
+Layer = LinearLayer | NormLayer | GateLayer
+# For each kind of layer: the hook that is offered it, and the answer that takes it.
+_HOOKS: dict[type[Layer], tuple[str, type[Implementation]]] = {
+    LinearLayer: ("accel_linear", LinearImplementation),
+    NormLayer: ("accel_norm", NormImplementation),
+    GateLayer: ("accel_gate", GateImplementation),
+}
+
 
 class Activation:
     def __init__(self, plugins: Sequence[Plugin], settings: Settings, engine: EngineInfo) -> None:
         self._plugins = plugins
         self._context = {"settings": settings, "engine": engine}
-        self._takers = [plugin for plugin in plugins if plugin.implements("accel_linear")]
-        self._taken: dict[str, list[LinearImplementation]] = {p.name: [] for p in plugins}
+        self._taken: dict[str, list[Implementation]] = {p.name: [] for p in plugins}
         self._left: dict[str, Counter[str]] = {p.name: Counter() for p in plugins}
         self._details: dict[str, dict[str, Any]] = {p.name: {} for p in plugins}
         self._named = settings.plugins
@@ -34,26 +47,30 @@ class Activation:
         """The name of the plugin that serves the checkpoint's quantized layers, if one does."""
         return self._server.name if self._server else None
 
-    @property
-    def replaces_linears(self) -> bool:
-        return bool(self._takers)
+    def replaces(self, *kinds: type[Layer]) -> bool:
+        return bool(self._takers(*kinds))
+
+    def _takers(self, *kinds: type[Layer]) -> list[Plugin]:
+        return [p for p in self._plugins if any(p.implements(_HOOKS[kind][0]) for kind in kinds)]
 
     @property
     def linears(self) -> list[LinearImplementation]:
-        return [linear for linears in self._taken.values() for linear in linears]
+        taken = itertools.chain(*self._taken.values())
+        return [layer for layer in taken if isinstance(layer, LinearImplementation)]
 
-    def offer(self, layer: LinearLayer) -> LinearImplementation | None:
-        """The implementation of the one plugin that wants `layer`, if one does."""
+    def offer(self, layer: Layer) -> Any:
+        """The implementation of the one plugin that wants `layer`, or None."""
+        hook, expected = _HOOKS[type(layer)]
         claims = {}
-        for plugin in self._takers:
-            answer = plugin.ask("accel_linear", layer=layer, **self._context)
-            if isinstance(answer, LinearImplementation):
+        for plugin in self._takers(type(layer)):
+            answer = plugin.ask(hook, layer=layer, **self._context)
+            if isinstance(answer, expected):
                 claims[plugin.name] = answer
                 self._taken[plugin.name].append(answer)
             elif isinstance(answer, LeftAlone | None):
                 self._left[plugin.name][answer.reason if answer else "not wanted"] += 1
             else:
-                raise AccelError(f"accel_linear of the {plugin.name} plugin returned {answer!r}.")
+                raise AccelError(f"{hook} of the {plugin.name} plugin returned {answer!r}.")
         if len(claims) > 1:
             raise AccelError(
                 f"The plugins {' and '.join(claims)} each want the layer {layer.name}. "
@@ -61,18 +78,18 @@ class Activation:
             )
         return next(iter(claims.values()), None)
 
-    def withhold(self, reason: str) -> None:
+    def withhold(self, kind: type[Layer], reason: str) -> None:
         """Count a layer that the host cannot offer."""
-        for plugin in self._takers:
+        for plugin in self._takers(kind):
             self._left[plugin.name][reason] += 1
 
-    def check_each_took_some(self) -> None:
-        for plugin in self._takers:
+    def check_each_took_some(self, *kinds: type[Layer]) -> None:
+        for plugin in self._takers(*kinds):
             self._check_took_some(plugin.name)
 
     def _check_took_some(self, name: str) -> None:
         if not self._taken[name]:
-            reasons = "; ".join(self._left[name]) or "it has no linear layers"
+            reasons = "; ".join(self._left[name]) or "it has none of a kind that it replaces"
             raise AccelError(
                 f"The {name} plugin can take no layer of this model ({reasons}). "
                 f"Serve it with --no-plugin {name}."
@@ -105,16 +122,18 @@ class Activation:
     def warm_up(self) -> Report:
         report: Report = {}
         for plugin in self._plugins:
-            linears = self._taken[plugin.name]
-            details: dict[str, Any] = dict(
-                plugin.ask("accel_warm_up", linears=linears, **self._context) or {}
-            )
+            taken = self._taken[plugin.name]
+            by_kind = {
+                "linears": [layer for layer in taken if isinstance(layer, LinearImplementation)],
+                "norms": [layer for layer in taken if isinstance(layer, NormImplementation)],
+                "gates": [layer for layer in taken if isinstance(layer, GateImplementation)],
+            }
             report[plugin.name] = {
-                "backend": "+".join(sorted({linear.backend for linear in linears})) or "none",
-                **details,
+                "backend": "+".join(sorted({layer.backend for layer in taken})) or "none",
+                **(plugin.ask("accel_warm_up", **by_kind, **self._context) or {}),
                 **self._details[plugin.name],
-                "layers": len(linears),
+                "layers": len(taken),
                 "left_alone": dict(self._left[plugin.name]),
-                "notes": dict(Counter(linear.note for linear in linears if linear.note)),
+                "notes": dict(Counter(layer.note for layer in taken if layer.note)),
             }
         return report

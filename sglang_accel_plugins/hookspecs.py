@@ -13,9 +13,13 @@ import pluggy
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.layer_types import (
+    GateImplementation,
+    GateLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
+    NormImplementation,
+    NormLayer,
     StoredLinear,
 )
 from sglang_accel_plugins.settings import Option, Settings
@@ -92,7 +96,25 @@ def accel_stored_linear(
 
 
 @hookspec
+def accel_norm(
+    settings: Settings, engine: EngineInfo, layer: NormLayer
+) -> NormImplementation | LeftAlone | None:
+    """Take over an RMSNorm, or say why not. Its weight stays the host's."""
+
+
+@hookspec
+def accel_gate(
+    settings: Settings, engine: EngineInfo, layer: GateLayer
+) -> GateImplementation | LeftAlone | None:
+    """Take over a gated activation, or say why not."""
+
+
+@hookspec
 def accel_warm_up(
-    settings: Settings, engine: EngineInfo, linears: Sequence[LinearImplementation]
+    settings: Settings,
+    engine: EngineInfo,
+    linears: Sequence[LinearImplementation],
+    norms: Sequence[NormImplementation],
+    gates: Sequence[GateImplementation],
 ) -> Mapping[str, Any] | None:
     """Tune and compile for the plugin's loaded layers. What it returns joins the report."""

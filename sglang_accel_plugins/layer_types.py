@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     import torch
@@ -28,19 +28,68 @@ class LinearLayer:
 
 
 @dataclass(frozen=True)
+class NormLayer:
+    """An RMSNorm: x / sqrt(mean(x²) + epsilon) * weight, along the last dimension."""
+
+    name: str
+    width: int
+    epsilon: float
+    plus_one: bool
+    """Whether it multiplies by 1 + weight, as Gemma does."""
+    weight_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class GateLayer:
+    """An activation: `function` of the first half of the last dimension, times the second."""
+
+    name: str
+    function: Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
 class LeftAlone:
     """A plugin's answer for a layer that it does not take. The report counts these by reason."""
 
     reason: str
 
 
-class LinearImplementation(ABC):
-    """Holds one linear layer's weights and computes its product, in place of the host."""
+class Implementation:
+    """Computes one layer in place of the host, under CUDA graphs and torch.compile too."""
 
     backend: str
     """Named in the report. "reference" means plain PyTorch."""
     note: str | None = None
     """How this layer differs from what was asked for. The report counts these."""
+
+
+class NormImplementation(Implementation, ABC):
+    @abstractmethod
+    def accepts(self, x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor) -> bool:
+        """Asked before each call. Where it says no, the host's PyTorch code computes."""
+
+    @abstractmethod
+    def apply(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """The norm of [rows, width], as a new tensor."""
+
+    @abstractmethod
+    def add_and_apply(self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> None:
+        """Overwrite `residual` with its sum with `x`, and `x` with the norm of that sum."""
+
+
+class GateImplementation(Implementation, ABC):
+    @abstractmethod
+    def accepts(self, x: torch.Tensor) -> bool:
+        """Asked before each call. Where it says no, the host's PyTorch code computes."""
+
+    @abstractmethod
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        """From [..., 2 * width] to [..., width]."""
+
+
+class LinearImplementation(Implementation, ABC):
+    """Holds one linear layer's weights, and computes its product."""
+
     stored_bytes: int = 0
     scratch_bytes: int = 0
     """Memory that a product needs for a moment. The host keeps it out of the KV cache."""
@@ -55,7 +104,7 @@ class LinearImplementation(ABC):
 
     @abstractmethod
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """Multiply [..., inputs] to [..., outputs]. Runs under CUDA graphs and torch.compile."""
+        """Multiply [..., inputs] to [..., outputs]."""
 
 
 @dataclass(frozen=True)

@@ -79,14 +79,19 @@ def _implementation(linear: Any) -> StoredLinear | None:
     return method.implementation if whole else None
 
 
+def norm_variant(norm: Any) -> str | None:
+    """How one of the host's `RMSNorm`s departs from the plain formula, if it does."""
+    if norm.fp32_residual or norm.override_orig_dtype:
+        return "an fp32 residual, or a result of another type"
+    if norm.variance_size_override:
+        return "a variance over part of the row"
+    if norm.cast_x_before_out_mul:
+        return "a rounding before the weight"
+    return None
+
+
 def _fuse_norm(norm: Any, linear: StoredLinear | None) -> bool:
-    plain = type(norm) is RMSNorm and not (
-        norm.cast_x_before_out_mul
-        or norm.fp32_residual
-        or norm.override_orig_dtype
-        or norm.variance_size_override
-        or not norm.has_weight
-    )
+    plain = type(norm) is RMSNorm and norm.has_weight and not norm_variant(norm)
     fused = linear.fuse_norm() if plain and linear else None
     if fused is not None:
         norm.__class__, norm.fused = FusedNorm, fused

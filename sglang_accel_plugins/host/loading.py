@@ -12,10 +12,11 @@ from tqdm import tqdm
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.checkpoint import Checkpoint
-from sglang_accel_plugins.host import flags, layers, preflight, seams
+from sglang_accel_plugins.host import flags, layers, preflight, rowwise, seams
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.staging import Staging
 from sglang_accel_plugins.host.stored_model import StoredModel
+from sglang_accel_plugins.layer_types import LinearLayer
 from sglang_accel_plugins.report import Report, describe
 
 logger = logging.getLogger(__name__)
@@ -46,11 +47,13 @@ class Load:
         """Done once the model is built, since some models give a layer a loader of their own."""
         if self._checkpoint and self.activation.serves_checkpoint:
             self.stored = StoredModel(model, self.activation, bool(self._checkpoint.kv_cache))
-        if not self.activation.replaces_linears:
+        if self.activation.replaces(*rowwise.KINDS):
+            rowwise.check_has_some(model, self.activation)
+        if not self.activation.replaces(LinearLayer):
             return
         for reason in layers.other_weights(model):
-            self.activation.withhold(reason)
-        self.activation.check_each_took_some()
+            self.activation.withhold(LinearLayer, reason)
+        self.activation.check_each_took_some(LinearLayer)
         self._progress = tqdm(
             desc="Converting layers",
             total=len(self.activation.linears),
@@ -74,6 +77,10 @@ class Load:
             staging.check_loaded()
         if self._progress is not None:
             self._progress.close()
+        if self.activation.replaces(*rowwise.KINDS):
+            rowwise.hand_over(runner.model, self.activation)
+            if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
+                self.activation.check_each_took_some(*rowwise.KINDS)
         self.report = self.activation.warm_up()
 
         tensors = itertools.chain(runner.model.parameters(), runner.model.buffers())
@@ -121,11 +128,11 @@ def _new_linear(
     original: Callable[..., None], layer: Any, *arguments: Any, **keywords: Any
 ) -> None:
     original(layer, *arguments, **keywords)
-    if (load := Load.under_way) and load.activation.replaces_linears:
+    if (load := Load.under_way) and load.activation.replaces(LinearLayer):
         given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
         name = given.get("prefix", "")
         if reason := layers.reason_to_withhold(layer, name):
-            load.activation.withhold(reason)
+            load.activation.withhold(LinearLayer, reason)
         else:
             layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
 

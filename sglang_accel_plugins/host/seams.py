@@ -107,7 +107,6 @@ NEW_LINEAR = Seam("layers.linear:LinearBase.__init__", ("prefix",))
 LINEAR = Seam("layers.linear:LinearBase")
 HEAD = Seam("layers.vocab_parallel_embedding:ParallelLMHead")
 ATTENTION = Seam("layers.radix_attention:RadixAttention")
-NORM = Seam("layers.layernorm:RMSNorm.forward_native", ("residual", "post_residual_addition"))
 REPLICATED_LINEAR = Seam("layers.linear:ReplicatedLinear")
 EMBEDDING = Seam("layers.vocab_parallel_embedding:VocabParallelEmbedding")
 EXPERTS = Seam("layers.moe.fused_moe_triton.layer:FusedMoE")
@@ -118,6 +117,21 @@ CREATE_WEIGHTS = Seam(
     ("layer", "input_size_per_partition", "output_partition_sizes", "params_dtype"),
 )
 APPLY = Seam("layers.quantization.unquant:UnquantizedLinearMethod.apply", ("layer", "x", "bias"))
+
+# Norms and activations.
+NORM = Seam("layers.layernorm:RMSNorm")
+NORM_CALL = Seam(
+    "layers.layernorm:RMSNorm.forward_native",
+    ("x", "residual", "post_residual_addition", "quant_linear"),
+)
+NORM_UNDER_COMPILE = Seam("layers.layernorm:RMSNorm._torch_compile_forward", ("num_tokens",))
+FUSED_INPUT_SCALE = Seam("layers.layernorm:_fp8_static_input_scale")
+GEMMA_NORM = Seam("layers.layernorm:GemmaRMSNorm")
+GEMMA_3_NORM = Seam("layers.layernorm:Gemma3RMSNorm")
+GEMMA_4_NORM = Seam("layers.layernorm:Gemma4RMSNorm")
+SILU_GATE = Seam("layers.activation:SiluAndMul")
+GELU_GATE = Seam("layers.activation:GeluAndMul")
+FORCED_BACKEND = Seam("layers.quantization.fp8_activation:get_fused_op_backend")
 
 # Reporting back.
 RANK_READY = Seam("managers.scheduler:Scheduler.get_init_info")

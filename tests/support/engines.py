@@ -167,7 +167,7 @@ class Host:
             return json.loads(results.read_text()) if results.exists() else None, outcome
 
     @contextlib.contextmanager
-    def serve(self, command, **settings):
+    def serve(self, command, *, dry=True, **settings):
         """Yields a function that sends the server a request, and one that reads its log."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -180,8 +180,8 @@ class Host:
             with direct.open(urllib.request.Request(url, data, headers), timeout=TIMEOUT) as reply:
                 return json.load(reply)
 
-        flags = [*dry_run.FLAGS, "--host", "127.0.0.1", "--port", str(port)]
-        with self.start([*command, *flags], **settings) as (process, read):
+        flags = [*(dry_run.FLAGS if dry else ()), "--host", "127.0.0.1", "--port", str(port)]
+        with self.start([*command, *flags], dry=dry, **settings) as (process, read):
             deadline = time.monotonic() + TIMEOUT
             while "ready to roll" not in read()[1]:
                 assert process.poll() is None, "the server stopped"

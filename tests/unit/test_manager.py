@@ -101,7 +101,7 @@ def test_plugin_that_takes_no_layer_is_an_error():
         activation.offer(LinearLayer("conv", 4, (64,), torch.float32, torch.device("cpu"))) is None
     )
     with pytest.raises(AccelError, match=r"no layer of this model \(narrower than one group\)"):
-        activation.check_each_took_some()
+        activation.check_each_took_some(LinearLayer)
 
 
 def test_taking_no_layer_of_a_checkpoint_is_an_error_only_for_a_named_plugin():

@@ -1,0 +1,97 @@
+"""FlashInfer's kernels as torch operators, which take any layout and any number of rows.
+
+The kernels check little of what they assume, so each call is first brought into a safe form.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from sglang_accel_plugins.flashinfer import reference
+from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.kernels.operators import register
+
+# From here on, the norms' CuTe kernels compile another version. From twice as many, the offsets
+# in their CUDA kernels wrap around.
+TOO_MANY_ELEMENTS = 2**31
+
+
+def _kernel(name: str, x: torch.Tensor) -> Any:
+    if not x.is_cuda:
+        return getattr(reference, name)
+    import flashinfer
+
+    return getattr(flashinfer, name)
+
+
+def _pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
+    """The same rows of each tensor: never none, and never too many."""
+    rows, width = tensors[0].shape
+    if rows * width < TOO_MANY_ELEMENTS:
+        return [tensors] if rows else []
+    step = (TOO_MANY_ELEMENTS - 1) // width // 64 * 64  # Any 64 rows keep the alignment.
+    return zip(*(torch.split(tensor, step) for tensor in tensors), strict=True)
+
+
+def _for_norm(x: torch.Tensor) -> torch.Tensor:
+    """`x` if the norms can work on it where it is, or else a copy."""
+    if x.is_contiguous():
+        fits = x.data_ptr() % 128 == 0
+    else:
+        aligned = x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0 and x.stride(1) == 1
+        fits = aligned and 0 < len(x) * x.stride(0) < TOO_MANY_ELEMENTS
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float, plus_one: bool) -> torch.Tensor:
+    kernel = _kernel("gemma_rmsnorm" if plus_one else "rmsnorm", x)
+    result = _norm_like(x)
+    for rows, out in _pieces(x, result):
+        kernel(_for_norm(rows), dense(weight.detach()), epsilon, out)
+    return result
+
+
+def _norm_like(x: torch.Tensor, *rest: object) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+def _add_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float, plus_one: bool
+) -> None:
+    kernel = _kernel("gemma_fused_add_rmsnorm" if plus_one else "fused_add_rmsnorm", x)
+    for given in _pieces(x, residual):
+        used = [_for_norm(tensor) for tensor in given]
+        kernel(*used, dense(weight.detach()), epsilon)
+        for tensor, result in zip(given, used, strict=True):
+            if result is not tensor:
+                tensor.copy_(result)
+
+
+def _gate(x: torch.Tensor, function: str) -> torch.Tensor:
+    result = _gate_like(x)
+    if result.numel():  # These kernels' offsets have 64 bits.
+        _kernel(f"{function}_and_mul", x)(dense(x), result)
+    return result
+
+
+def _gate_like(x: torch.Tensor, *rest: object) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+_DEVICES = ("cuda", "cpu")
+register(
+    "flashinfer_norm",
+    "(Tensor x, Tensor weight, float epsilon, bool plus_one) -> Tensor",
+    _norm,
+    _norm_like,
+    _DEVICES,
+)
+register(
+    "flashinfer_add_norm",
+    "(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float epsilon, bool plus_one) -> ()",
+    _add_norm,
+    lambda *arguments: None,
+    _DEVICES,
+)
+register("flashinfer_gate", "(Tensor x, str function) -> Tensor", _gate, _gate_like, _DEVICES)

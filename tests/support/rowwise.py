@@ -1,0 +1,53 @@
+"""Give the host's norms and activations to the flashinfer plugin, without an engine."""
+
+import contextlib
+import copy
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sglang_accel_plugins import EngineInfo, Settings, manager
+from sglang_accel_plugins.activation import Activation
+from sglang_accel_plugins.host import rowwise
+
+
+def plug(model, device, dtype):
+    """Returns the report."""
+    settings = Settings(("flashinfer",))
+    engine = EngineInfo(device, dtype, None, False)
+    activation = Activation(manager.installed().select(settings), settings, engine)
+    rowwise.hand_over(model, activation)
+    return activation.warm_up()["flashinfer"]
+
+
+def plugged(layer, device, dtype, weight_dtype=None):
+    """The layer with a random weight on the plugin, and the host's PyTorch code for it in fp32."""
+    torch.manual_seed(0)
+    layer = layer.to(device, weight_dtype or dtype)
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight)
+    exact = copy.deepcopy(layer).float().requires_grad_(False)
+    assert plug(torch.nn.Sequential(layer), device, dtype)["layers"] == 1
+    return layer, lambda *tensors: exact.forward_native(*(tensor.float() for tensor in tensors))
+
+
+@contextlib.contextmanager
+def operators():
+    """Yields a list that fills with the names of our operators as they are called."""
+    names = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            if operator.namespace == "sglang_accel":
+                names.append(operator.name().removeprefix("sglang_accel::flashinfer_"))
+            return operator(*arguments, **keywords or {})
+
+    with torch.no_grad(), Recorder():
+        yield names
+
+
+def assert_rounded(result, exact, dtype, slack=0.0):
+    """Each value is within one rounding to `dtype`, and fp32's own error."""
+    assert (result.dtype, result.shape) == (dtype, exact.shape)
+    bound = (torch.finfo(dtype).eps / 2 + 1e-5) * exact.abs() + 1e-5 + slack
+    assert ((result.float() - exact).abs() <= bound).all()
