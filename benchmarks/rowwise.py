@@ -45,8 +45,9 @@ def microseconds(function, rows: int, widths: list[int]) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    bytes_per_us = 4 * 2**15 * 2**14 / microseconds(torch.clone, 2**15, [2**14])
-    print(f"A copy moves {bytes_per_us / 1e6:.2f} TB/s on the {torch.cuda.get_device_name()}.\n")
+    gpu = torch.cuda.get_device_properties()
+    bytes_per_us = 2 * (gpu.memory_clock_rate / 1000) * (gpu.memory_bus_width / 8)
+    print(f"The {gpu.name}'s memory has a peak of {bytes_per_us / 1e6:.2f} TB/s.\n")
     print("| Layer | Rows | Eager | Stock | Plugin | Eager / plugin | Bandwidth |")
     print("|---|" + "--:|" * 6)
     for name, (layer, widths, values) in LAYERS.items():

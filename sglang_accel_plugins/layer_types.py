@@ -86,6 +86,13 @@ class GateImplementation(Implementation, ABC):
     def apply(self, x: torch.Tensor) -> torch.Tensor:
         """From [..., 2 * width] to [..., width]."""
 
+    def yields(self, x: torch.Tensor) -> bool:
+        """Whether to leave an accepted call to the host's GPU kernel, which is faster at it.
+
+        That kernel needs a dense tensor. This is not asked under torch.compile.
+        """
+        return False
+
 
 class LinearImplementation(Implementation, ABC):
     """Holds one linear layer's weights, and computes its product."""

@@ -1,9 +1,10 @@
 """The layers, and which calls the kernels can compute at all.
 
-torch.compile traces these checks, so they look at no address and no row count. `operators` does.
+torch.compile traces `accepts`, so it looks at no address and no row count. `operators` does.
 """
 
 import torch
+from packaging.version import Version
 
 from sglang_accel_plugins import (
     EngineInfo,
@@ -13,6 +14,10 @@ from sglang_accel_plugins import (
     NormLayer,
 )
 from sglang_accel_plugins.flashinfer import operators  # noqa: F401  # Registers them.
+from sglang_accel_plugins.versions import installed_version
+
+# Before this version a gate's row gets one thread block, so a few rows leave the GPU nearly idle.
+_SPLITS_ROWS, _FEW_ROWS = Version("0.7.7"), 256
 
 
 def _backend(engine: EngineInfo) -> str:
@@ -56,6 +61,20 @@ class Gate(GateImplementation):
     def __init__(self, layer: GateLayer, engine: EngineInfo) -> None:
         self.function = layer.function
         self.backend, self._dtype, self._device = _backend(engine), engine.dtype, engine.device
+        self._fewest_rows = 0
+        version = installed_version("flashinfer-python")
+        if engine.device == "cuda" and version and Version(version) < _SPLITS_ROWS:
+            self._fewest_rows = _FEW_ROWS
+            self.note = f"SGLang's faster kernel under {_FEW_ROWS} rows"
+
+    def yields(self, x: torch.Tensor) -> bool:
+        width = x.shape[-1]
+        # At other widths and addresses, SGLang's kernel would not get whole vectors.
+        return (
+            0 < x.numel() < self._fewest_rows * width
+            and x.is_contiguous()
+            and width % 32 == x.data_ptr() % 32 == 0
+        )
 
     def accepts(self, x: torch.Tensor) -> bool:
         return x.dtype == self._dtype and x.device.type == self._device and x.shape[-1] % 2 == 0

@@ -55,4 +55,6 @@ class GateCall(_Call):
     def forward(self, x: torch.Tensor) -> Any:
         if not self.implementation.accepts(x):
             return self.module.forward_native(x)
+        if not torch.compiler.is_compiling() and self.implementation.yields(x):
+            return self.module.forward_cuda(x)
         return self.implementation.apply(x)

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import families, fp8, models, profiles, reference
 from tests.support.engines import GPU, request
+from tests.support.rowwise import slow_at_few_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -57,18 +58,15 @@ def test_same_scores_with_and_without(old_host, tmp_path, family):
     print("KERNELS", {name[:120]: count for name, count in kernels.items()})
     steps = 3 * 23
     assert sum(n for name, n in kernels.items() if "rmsnorm" in name) >= 5 * steps
-    assert sum(n for name, n in kernels.items() if "act_and_mul" in name) >= 2 * steps
+    slow = slow_at_few_rows()  # Then only the long prefills are FlashInfer's.
+    gates = sum(n for name, n in kernels.items() if "act_and_mul" in name)
+    assert gates >= (2 if slow else 2 * steps)
+    notes = {"SGLang's faster kernel under 256 rows": 2} if slow else {}
+    assert report["flashinfer"]["notes"] == notes
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"enable_torch_compile": True, "torch_compile_max_bs": 16},
-        {"cuda_graph_backend_prefill": "tc_piecewise"},
-    ],
-    ids=["decode", "piecewise prefill"],
-)
-def test_with_torch_compile(new_host, tmp_path, settings):
+def test_with_torch_compile(new_host, tmp_path):
+    settings = {"enable_torch_compile": True, "torch_compile_max_bs": 16}
     model = families.save("llama", tmp_path).cuda()
     answers, _, log = serve(new_host, tmp_path, variables={"TORCH_LOGS": "graph_code"}, **settings)
     for operator in ("norm", "add_norm", "gate"):

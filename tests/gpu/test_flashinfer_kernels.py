@@ -36,9 +36,9 @@ def test_offsets_past_32_bits(dtype, rows):
 @both_types
 @pytest.mark.parametrize("kind", [RMSNorm, GemmaRMSNorm])
 def test_graph_replays_on_new_values(dtype, kind):
-    norm, _ = plugged(kind(1024), "cuda", dtype)
+    norm, _ = plugged(kind(1032), "cuda", dtype)
     gate, _ = plugged(SiluAndMul(), "cuda", dtype)
-    inputs = torch.randn(2, 9, 1027, device="cuda", dtype=dtype)
+    inputs = torch.randn(2, 9, 1035, device="cuda", dtype=dtype)
 
     @torch.no_grad()
     def block(values):

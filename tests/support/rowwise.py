@@ -2,13 +2,19 @@
 
 import contextlib
 import copy
+from importlib import metadata
 
 import torch
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sglang_accel_plugins import EngineInfo, Settings, manager
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.host import rowwise
+
+
+def slow_at_few_rows():
+    return Version(metadata.version("flashinfer-python")) < Version("0.7.7")
 
 
 def plug(model, device, dtype):

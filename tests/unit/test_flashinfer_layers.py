@@ -8,7 +8,7 @@ from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
 from sglang.srt.layers.layernorm import Gemma3RMSNorm, Gemma4RMSNorm, GemmaRMSNorm, RMSNorm
 
 from sglang_accel_plugins.flashinfer import operators as ours
-from tests.support.rowwise import assert_rounded, operators, plugged
+from tests.support.rowwise import assert_rounded, operators, plugged, slow_at_few_rows
 
 pytestmark = pytest.mark.parametrize(
     ("device", "dtype"),
@@ -35,6 +35,7 @@ LAYOUTS = {
     "heads of a fused qkv": lambda new, width: new(7, 5, width)[:, 1:4],
     "heads first": lambda new, width: new(1, 7, 3, width).transpose(1, 2),
 }
+DENSE = ("dense", "one row", "one dimension", "one row of a wider tensor", "heads")
 GATES = {"silu": SiluAndMul, "gelu": lambda: GeluAndMul("none"), "gelu_tanh": GeluAndMul}
 
 
@@ -153,11 +154,15 @@ def test_too_many_elements_go_in_pieces(device, dtype, new, monkeypatch):
 @pytest.mark.parametrize("function", GATES)
 def test_gate_in_every_layout(device, dtype, new, function, width):
     gate, exact = plugged(GATES[function](), device, dtype)
-    for layout in LAYOUTS.values():
+    many = {"many rows": lambda new, width: new(256, width)}
+    for name, layout in (LAYOUTS | many).items():
         x = layout(new, 2 * width)
         with operators() as called:
             result = gate(x)
-        assert called == ["gate"]
+        few_whole_vectors = width == 14336 and name in DENSE
+        assert called == (
+            [] if x.is_cuda and slow_at_few_rows() and few_whole_vectors else ["gate"]
+        )
         # FlashInfer takes tanh from the GPU's approximation, which is good to 11 bits.
         first, second = x.float().chunk(2, dim=-1)
         slack = 2**-11 * (first * second).abs() if function == "gelu_tanh" and x.is_cuda else 0
@@ -165,7 +170,7 @@ def test_gate_in_every_layout(device, dtype, new, function, width):
 
 
 def test_one_compiled_graph_serves_all_row_counts(device, dtype, new):
-    norm, _ = plugged(RMSNorm(128), device, dtype)
+    norm, _ = plugged(RMSNorm(136), device, dtype)  # Eager calls of this width never yield.
     gate, _ = plugged(SiluAndMul(), device, dtype)
     graphs = []
 
@@ -184,7 +189,7 @@ def test_one_compiled_graph_serves_all_row_counts(device, dtype, new):
     compiled = torch.compile(block, backend=backend, fullgraph=True)
     with torch.no_grad():
         for rows in (5, 2, 700):
-            x, residual = new(rows, 128), new(rows, 128)
+            x, residual = new(rows, 136), new(rows, 136)
             for tensor in (x, residual):
                 torch._dynamo.mark_dynamic(tensor, 0)
             expected = block(x, residual.clone())
