@@ -32,7 +32,8 @@ def with_plugin(layer: torch.nn.Module) -> torch.nn.Module:
     activation = Activation(manager.installed().select(settings), settings, engine)
     ours = copy.deepcopy(layer)
     rowwise.hand_over(torch.nn.Sequential(ours), activation)
-    assert activation.warm_up()["flashinfer"]["layers"] == 1
+    activation.warm_up()
+    assert activation.report()["flashinfer"]["layers"] == 1
     return ours
 
 

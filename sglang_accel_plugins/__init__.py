@@ -12,9 +12,11 @@ from sglang_accel_plugins.layer_types import (
     Norm,
     NormImplementation,
     NormLayer,
+    StaticFp8,
     StoredLinear,
     StoredMatrix,
 )
+from sglang_accel_plugins.overlap_types import Overlap, OverlapPlan, ParallelLinear, ParallelModel
 from sglang_accel_plugins.settings import Option, Settings
 
 __all__ = [
@@ -31,8 +33,13 @@ __all__ = [
     "NormImplementation",
     "NormLayer",
     "Option",
+    "Overlap",
+    "OverlapPlan",
+    "ParallelLinear",
+    "ParallelModel",
     "Problem",
     "Settings",
+    "StaticFp8",
     "StoredLinear",
     "StoredMatrix",
     "hookimpl",

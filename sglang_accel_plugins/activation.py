@@ -19,21 +19,23 @@ from sglang_accel_plugins.layer_types import (
     StoredLinear,
 )
 from sglang_accel_plugins.manager import Plugin
+from sglang_accel_plugins.overlap_types import OverlapPlan, ParallelModel
 from sglang_accel_plugins.report import Report
 from sglang_accel_plugins.settings import Settings
 
-Layer = LinearLayer | NormLayer | GateLayer
-# For each kind of layer: the hook that is offered it, and the answer that takes it.
-_HOOKS: dict[type[Layer], tuple[str, type[Implementation]]] = {
-    LinearLayer: ("accel_linear", LinearImplementation),
-    NormLayer: ("accel_norm", NormImplementation),
-    GateLayer: ("accel_gate", GateImplementation),
+Layer = LinearLayer | NormLayer | GateLayer | ParallelModel
+# For each kind: the hook that is offered it, under which name, and the answer that takes it.
+_HOOKS: dict[type[Layer], tuple[str, str, type[Implementation]]] = {
+    LinearLayer: ("accel_linear", "layer", LinearImplementation),
+    NormLayer: ("accel_norm", "layer", NormImplementation),
+    GateLayer: ("accel_gate", "layer", GateImplementation),
+    ParallelModel: ("accel_overlap", "model", OverlapPlan),
 }
 
 
 class Activation:
     def __init__(self, plugins: Sequence[Plugin], settings: Settings, engine: EngineInfo) -> None:
-        self._plugins = plugins
+        self._plugins, self.engine = plugins, engine
         self._context = {"settings": settings, "engine": engine}
         self._taken: dict[str, list[Implementation]] = {p.name: [] for p in plugins}
         self._left: dict[str, Counter[str]] = {p.name: Counter() for p in plugins}
@@ -47,8 +49,9 @@ class Activation:
         """The name of the plugin that serves the checkpoint's quantized layers, if one does."""
         return self._server.name if self._server else None
 
-    def replaces(self, *kinds: type[Layer]) -> bool:
-        return bool(self._takers(*kinds))
+    def replaces(self, *kinds: type[Layer]) -> str | None:
+        """The name of a plugin that is offered such layers, if there is one."""
+        return next((plugin.name for plugin in self._takers(*kinds)), None)
 
     def _takers(self, *kinds: type[Layer]) -> list[Plugin]:
         return [p for p in self._plugins if any(p.implements(_HOOKS[kind][0]) for kind in kinds)]
@@ -60,10 +63,10 @@ class Activation:
 
     def offer(self, layer: Layer) -> Any:
         """The implementation of the one plugin that wants `layer`, or None."""
-        hook, expected = _HOOKS[type(layer)]
+        hook, argument, expected = _HOOKS[type(layer)]
         claims = {}
         for plugin in self._takers(type(layer)):
-            answer = plugin.ask(hook, layer=layer, **self._context)
+            answer = plugin.ask(hook, **{argument: layer}, **self._context)
             if isinstance(answer, expected):
                 claims[plugin.name] = answer
                 self._taken[plugin.name].append(answer)
@@ -119,8 +122,7 @@ class Activation:
         if name in self._named:
             self._check_took_some(name)
 
-    def warm_up(self) -> Report:
-        report: Report = {}
+    def warm_up(self) -> None:
         for plugin in self._plugins:
             taken = self._taken[plugin.name]
             by_kind = {
@@ -128,12 +130,19 @@ class Activation:
                 "norms": [layer for layer in taken if isinstance(layer, NormImplementation)],
                 "gates": [layer for layer in taken if isinstance(layer, GateImplementation)],
             }
-            report[plugin.name] = {
+            details = plugin.ask("accel_warm_up", **by_kind, **self._context) or {}
+            self._details[plugin.name] = {**details, **self._details[plugin.name]}
+
+    def report(self) -> Report:
+        report: Report = {}
+        for name, taken in self._taken.items():
+            plans = [plan for plan in taken if isinstance(plan, OverlapPlan)]
+            report[name] = {
                 "backend": "+".join(sorted({layer.backend for layer in taken})) or "none",
-                **(plugin.ask("accel_warm_up", **by_kind, **self._context) or {}),
-                **self._details[plugin.name],
-                "layers": len(taken),
-                "left_alone": dict(self._left[plugin.name]),
+                **self._details[name],
+                **{key: value for plan in plans for key, value in plan.details.items()},
+                "layers": sum(layer.layers for layer in taken),
+                "left_alone": dict(self._left[name]),
                 "notes": dict(Counter(layer.note for layer in taken if layer.note)),
             }
         return report

@@ -22,6 +22,7 @@ from sglang_accel_plugins.layer_types import (
     NormLayer,
     StoredLinear,
 )
+from sglang_accel_plugins.overlap_types import OverlapPlan, ParallelModel
 from sglang_accel_plugins.settings import Option, Settings
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class EngineInfo:
     """The method that the checkpoint or `--quantization` names."""
     deterministic: bool
     """Whether results must not depend on the batch."""
+    most_tokens: int | None = None
+    """The size of a full prefill batch."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Problem:
 
     cause: str
     fix: str
+    blocks: bool = True
+    """False if the plugin runs all the same, with less to offer. `doctor` shows these too."""
 
     def __str__(self) -> str:
         return f"{self.cause} {self.fix}"
@@ -118,3 +123,10 @@ def accel_warm_up(
     gates: Sequence[GateImplementation],
 ) -> Mapping[str, Any] | None:
     """Tune and compile for the plugin's loaded layers. What it returns joins the report."""
+
+
+@hookspec
+def accel_overlap(
+    settings: Settings, engine: EngineInfo, model: ParallelModel
+) -> OverlapPlan | None:
+    """Take over the communication in prefills. Asked on all ranks, after `accel_warm_up`."""

@@ -61,6 +61,8 @@ class Implementation:
     """Named in the report. "reference" means plain PyTorch."""
     note: str | None = None
     """How this layer differs from what was asked for. The report counts these."""
+    layers: int = 1
+    """How many layers the report counts for it."""
 
 
 class NormImplementation(Implementation, ABC):
@@ -127,6 +129,19 @@ class StoredMatrix:
     first_column: int
 
 
+@dataclass(frozen=True)
+class StaticFp8:
+    """A layer's own tensors, where its input and its weight have fixed FP8 scales."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    """One for each of equal, consecutive groups of outputs."""
+    input_scale: torch.Tensor
+    """The layer also takes its input in FP8 of this scale."""
+    gated_scale: torch.Tensor | None
+    """If given, the layer returns SiLU of its first half times the second, in FP8 of this scale."""
+
+
 Norm = Callable[
     ["torch.Tensor", "torch.Tensor | None", "torch.Tensor", float],
     tuple["torch.Tensor", "torch.Tensor | None"],
@@ -155,6 +170,10 @@ class StoredLinear(LinearImplementation):
 
         Asked where the model would split the result, and then copy the parts to make them dense.
         """
+        return None
+
+    def static_fp8(self) -> StaticFp8 | None:
+        """Lets another plugin send the input between ranks in FP8, or multiply by itself."""
         return None
 
     def fuse_norm(self) -> Norm | None:

@@ -39,7 +39,7 @@ class Plugin:
 
     def check(self, settings: Settings, engine: EngineInfo) -> None:
         self.ask("accel_check", settings=settings, engine=engine)
-        if problems := self.problems(engine.device):
+        if problems := [problem for problem in self.problems(engine.device) if problem.blocks]:
             raise AccelError(f"The {self.name} plugin cannot run. {' '.join(map(str, problems))}")
 
 

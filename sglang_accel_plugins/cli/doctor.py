@@ -56,7 +56,10 @@ def examine() -> dict[str, Any]:
             "problems": faults,
         },
         "plugins": {
-            name: {"available": not found, "problems": [asdict(problem) for problem in found]}
+            name: {
+                "available": not any(problem.blocks for problem in found),
+                "problems": [asdict(problem) for problem in found],
+            }
             for name, found in sorted(problems.items())
         },
     }

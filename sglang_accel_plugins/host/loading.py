@@ -12,11 +12,12 @@ from tqdm import tqdm
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.checkpoint import Checkpoint
-from sglang_accel_plugins.host import flags, layers, preflight, rowwise, seams
+from sglang_accel_plugins.host import flags, layers, overlap, preflight, rowwise, seams
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.staging import Staging
 from sglang_accel_plugins.host.stored_model import StoredModel
 from sglang_accel_plugins.layer_types import LinearLayer
+from sglang_accel_plugins.overlap_types import ParallelModel
 from sglang_accel_plugins.report import Report, describe
 
 logger = logging.getLogger(__name__)
@@ -40,11 +41,14 @@ class Load:
         self.report: Report = {}
         self.memory: dict[str, int | None] = {}
         self.stored: StoredModel | None = None
+        self.overlapped: overlap.OverlappedDecoder | None = None
         self._stagings: list[Staging] = []
         self._progress: tqdm[Any] | None = None
 
     def intercept_weights(self, model: torch.nn.Module) -> None:
         """Done once the model is built, since some models give a layer a loader of their own."""
+        if plugin := self.activation.replaces(ParallelModel):
+            self.overlapped = overlap.OverlappedDecoder(plugin, model)
         if self._checkpoint and self.activation.serves_checkpoint:
             self.stored = StoredModel(model, self.activation, bool(self._checkpoint.kv_cache))
         if self.activation.replaces(*rowwise.KINDS):
@@ -81,7 +85,10 @@ class Load:
             rowwise.hand_over(runner.model, self.activation)
             if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
                 self.activation.check_each_took_some(*rowwise.KINDS)
-        self.report = self.activation.warm_up()
+        self.activation.warm_up()
+        if self.overlapped:
+            self.overlapped.hand_over(self.activation)
+        self.report = self.activation.report()
 
         tensors = itertools.chain(runner.model.parameters(), runner.model.buffers())
         hosts = sum(tensor.size().numel() * tensor.dtype.itemsize for tensor in tensors)
@@ -109,6 +116,8 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     for plugin in plugins:
         plugin.check(settings, engine)  # Again, for this rank's own GPU.
     load = Load.under_way = Load(Activation(plugins, settings, engine), settings.checkpoint)
+    if load.activation.replaces(ParallelModel):
+        overlap.prepare()
     try:
         original(runner)
     finally:

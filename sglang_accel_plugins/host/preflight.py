@@ -9,7 +9,7 @@ from typing import Any
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
-from sglang_accel_plugins.host import flags, seams
+from sglang_accel_plugins.host import flags, overlap_modes, seams
 from sglang_accel_plugins.versions import installed_version
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,14 @@ def engine_info(server_args: Any, model_config: Any) -> EngineInfo:
         dtype=model_config.dtype,
         quantization=model_config.quantization or ("an unnamed method" if stored else None),
         deterministic=resolved.enable_deterministic_inference,
+        most_tokens=_most_tokens(resolved),
     )
+
+
+def _most_tokens(resolved: Any) -> int:
+    chunk = resolved.chunked_prefill_size or -1
+    most: int = chunk if chunk > 0 else resolved.max_prefill_tokens
+    return min(most, resolved.max_total_tokens or most)
 
 
 def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
@@ -76,6 +83,8 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
     resolved = seams.RESOLVED_ARGS.get()(server_args)
     if plugin.implements("accel_linear") or plugin.implements("accel_stored_linear"):
         _check_weights_reach(plugin.name, resolved)
+    if plugin.implements("accel_overlap"):
+        overlap_modes.check(plugin.name, resolved)
     if plugin.implements("accel_stored_linear") and resolved.enable_lora:
         raise AccelError(f"The {plugin.name} plugin does not serve LoRA adapters.")
 

@@ -18,6 +18,7 @@ _RANKS = "accel_ranks"
 
 def install() -> None:
     seams.RANK_READY.wrap(_rank_ready)
+    seams.RANK_STATE.wrap(_rank_state)
     seams.REPLICAS_STARTED.wrap(_replicas_started)
     seams.REPLICAS_READY.wrap(_replicas_ready)
     seams.ALL_READY.wrap(_all_ready)
@@ -33,7 +34,16 @@ def _rank_ready(original: Callable[[Any], Info], scheduler: Any) -> Info:
     if load := Load.finished:
         stage = seams.PARALLEL.get()().pp_rank
         info[_RANKS] = [{"plugins": load.report, "memory": load.memory, "stage": stage}]
+        if load.overlapped:
+            load.overlapped.reset_counters()  # Capturing the graphs has counted too.
     return info
+
+
+def _rank_state(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
+    answer = original(scheduler, request)
+    if decoder := Load.finished and Load.finished.overlapped:
+        answer.internal_state["accel_counters"] = {decoder.plugin: decoder.counters()}
+    return answer
 
 
 def _replicas_started(original: Callable[..., None], controller: Any, infos: list[Info]) -> None:

@@ -82,6 +82,11 @@ FIELDS = tuple(
         "enable_lora",
         "moe_dense_tp_size",
         "speculative_algorithm",
+        "tp_size",
+        "nnodes",
+        "chunked_prefill_size",
+        "max_prefill_tokens",
+        "max_total_tokens",
     )
 )
 
@@ -133,7 +138,19 @@ SILU_GATE = Seam("layers.activation:SiluAndMul")
 GELU_GATE = Seam("layers.activation:GeluAndMul")
 FORCED_BACKEND = Seam("layers.quantization.fp8_activation:get_fused_op_backend")
 
+# Sequence parallelism.
+FLAGS = Seam("runtime_context:get_flags")
+FORWARD_FLAGS = Seam("runtime_context:get_forward")
+COLUMN_LINEAR = Seam("layers.linear:ColumnParallelLinear")
+ROW_LINEAR = Seam("layers.linear:RowParallelLinear")
+RUNS_SP = Seam("layers.layernorm_sp:runs_sp")
+SP_ENTRY = Seam("layers.layernorm_sp:sp_entry_scatter", ("hidden_states",))
+SP_GATHER = Seam("layers.layernorm_sp:column_parallel_g_matmul", ("linear", "bias"))
+SP_SCATTER = Seam("layers.layernorm_sp:row_parallel_gbar_matmul", ("linear", "bias"))
+SP_EXIT = Seam("layers.layernorm_sp:sp_exit_gather", ("num_tokens",))
+
 # Reporting back.
+RANK_STATE = Seam("managers.scheduler:Scheduler.get_internal_state")
 RANK_READY = Seam("managers.scheduler:Scheduler.get_init_info")
 REPLICAS_STARTED = Seam(
     "managers.data_parallel_controller:DataParallelController._record_scheduler_init_infos",

@@ -7,7 +7,7 @@ from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch.nn import functional
 
 from sglang_accel_plugins.host import seams
-from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear
+from sglang_accel_plugins.layer_types import LinearLayer, StaticFp8, StoredLinear
 
 
 class _Shards(tuple[torch.Tensor, ...]):
@@ -63,9 +63,15 @@ class StoredMethod(LinearMethodBase):  # type: ignore[misc]
         self.unquantized.clear()
         layer.quant_method.process_weights_after_loading(layer)
 
+    def static_fp8(self) -> StaticFp8 | None:
+        return None if self.unquantized else self.implementation.static_fp8()
+
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         if self.is_only_split and (shards := self.implementation.apply_shards(x, bias)) is not None:
             return _Shards(shards)
+        return self.apply_whole(layer, x, bias)
+
+    def apply_whole(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         out = self.implementation.apply(x, bias)
         for start, shard in self.unquantized.items():
             part = slice(start, start + len(shard))

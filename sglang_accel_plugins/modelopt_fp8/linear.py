@@ -5,7 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from sglang_accel_plugins import Checkpoint, LinearLayer, Norm, StoredLinear, StoredMatrix
+from sglang_accel_plugins import (
+    Checkpoint,
+    LinearLayer,
+    Norm,
+    StaticFp8,
+    StoredLinear,
+    StoredMatrix,
+)
 from sglang_accel_plugins.kernels.fp8 import reference
 from sglang_accel_plugins.kernels.fp8.reference import FP8, Fp8Weight, Product
 from sglang_accel_plugins.modelopt_fp8 import scales
@@ -75,6 +82,12 @@ class Fp8Linear(StoredLinear):
         for part in torch.split(codes, 4096):
             values = torch.empty_like(part, dtype=torch.float16)
             part.copy_(values.uniform_(-1e-3, 1e-3, generator=generator))
+
+    def static_fp8(self) -> StaticFp8 | None:
+        if self.input_scale is None:
+            return None
+        weight = self.weight
+        return StaticFp8(weight.codes, weight.scales.view(-1), self.input_scale, self.gated_scale)
 
     def fuse_norm(self) -> Norm | None:
         self.follows_norm = self.input_scale is not None

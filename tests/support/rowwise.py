@@ -23,7 +23,8 @@ def plug(model, device, dtype):
     engine = EngineInfo(device, dtype, None, False)
     activation = Activation(manager.installed().select(settings), settings, engine)
     rowwise.hand_over(model, activation)
-    return activation.warm_up()["flashinfer"]
+    activation.warm_up()
+    return activation.report()["flashinfer"]
 
 
 def plugged(layer, device, dtype, weight_dtype=None):

@@ -111,7 +111,7 @@ def test_taking_no_layer_of_a_checkpoint_is_an_error_only_for_a_named_plugin():
         activation = Activation(Manager([entry]).select(settings), settings, ENGINE)
         activation.leave_stored("experts")
         activation.close_stored({})
-        return activation.warm_up()["modelopt-fp8"]
+        return activation.report()["modelopt-fp8"]
 
     assert (serve()["layers"], serve()["left_alone"]) == (0, {"experts": 1})
     with pytest.raises(AccelError, match=r"no layer of this model \(experts\)"):

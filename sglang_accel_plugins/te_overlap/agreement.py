@@ -1,0 +1,74 @@
+"""Let the ranks learn each other's outcome, also while one of them is stuck in a collective."""
+
+import itertools
+import json
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from sglang_accel_plugins import AccelError
+
+# Others may be minutes behind, while they tune. A rank that dies ends the whole engine anyway.
+_PATIENCE = timedelta(minutes=30)
+PATIENCE_AFTER_FAILING = timedelta(seconds=60)
+
+
+class Ranks:
+    """Talks through the group's store, which no unfinished collective can block."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._store, self._rank, self._size = group.get_group_store(), group.rank(), group.size()
+        run = self._store.add(f"sglang_accel/runs/{self._rank}", 1)
+        self._rounds = (f"sglang_accel/{run}/{number}" for number in itertools.count())
+
+    def exchange(self, value: Any, patience: timedelta = _PATIENCE) -> list[Any]:
+        """Every rank's value. It has to be JSON."""
+        name = next(self._rounds)
+        keys = [f"{name}/{rank}" for rank in range(self._size)]
+        self._store.set(keys[self._rank], json.dumps(value))
+        self._store.wait(keys, patience)
+        return [json.loads(self._store.get(key)) for key in keys]
+
+    def ask_each(self, work: Callable[[], str | None]) -> str | None:
+        """The first fault that a rank finds or raises, in work that waits for no other rank."""
+        try:
+            fault = work()
+        except Exception as error:
+            fault = _describe(error)
+        return _first(self.exchange(fault))
+
+    def attempt(self, what: str, work: Callable[[], str | None]) -> str | None:
+        """The same for work with collectives.
+
+        The ranks go on only if none raised, or all did at the same place. Otherwise their
+        collectives no longer pair up. Then this raises, and the host ends the engine.
+        """
+        place = None
+        try:
+            fault = work()
+        except Exception as error:
+            fault = _describe(error)
+            place = [frame.lineno for frame in traceback.extract_tb(error.__traceback__)]
+        fix = "Choose another --te-backend, or start without te-overlap."
+        try:
+            outcomes = self.exchange((fault, place), PATIENCE_AFTER_FAILING if place else _PATIENCE)
+        except RuntimeError as error:
+            cause = f"failed on rank {self._rank} ({fault})" if place else "never ended"
+            raise AccelError(f"{what} {cause}, and the other ranks do not answer. {fix}") from error
+        faults, places = zip(*outcomes, strict=True)
+        if any(other != places[0] for other in places):
+            raise AccelError(f"{what} failed on only some ranks: {_first(list(faults))}. {fix}")
+        return _first(list(faults))
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _first(faults: list[str | None]) -> str | None:
+    if all(fault == faults[0] for fault in faults):
+        return faults[0]
+    return next(f"{fault} (rank {rank})" for rank, fault in enumerate(faults) if fault)

@@ -1,0 +1,173 @@
+"""The te backend: Transformer Engine's userbuffers.
+
+It is written from TE's source, and has not been run on several GPUs. TE's modules take only one
+token count for a whole process, so this calls the buffers and the product that lie below them.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sglang_accel_plugins import ParallelLinear, ParallelModel
+from sglang_accel_plugins.kernels.fp8.reference import FP8
+from sglang_accel_plugins.kernels.layout import pad_rows
+from sglang_accel_plugins.te_overlap import buckets
+from sglang_accel_plugins.te_overlap.collectives import Chunked, to_send
+from sglang_accel_plugins.te_overlap.install import te_problems
+
+
+class Userbuffers(Chunked):
+    """Layers that TE cannot serve go in chunks.
+
+    All layers share a size's buffers. That is safe since gathering and scattering take turns, and
+    neither ends on a rank before all ranks have ended the other.
+    """
+
+    backend = "te"
+
+    def __init__(self, model: ParallelModel, sizes: Sequence[int]) -> None:
+        super().__init__(model)
+        self.label, self.sizes, self.hidden = "te", sizes, model.blocks[0][0].inputs
+        served = [layer for block in model.blocks for layer in block if self.serves(layer)]
+        self.layers = len(served)
+        self._kinds = sorted({self._kind(layer) for layer in served}, key=str)
+        self.buffer_bytes = sum(sizes) * self.hidden * sum(t.itemsize for _, t in self._kinds)
+        self._buffers: dict[tuple[int, bool, torch.dtype], Any] = {}
+        self._helper: Any = None
+
+    def serves(self, layer: ParallelLinear) -> bool:
+        weight = layer.fp8.codes if layer.fp8 else layer.weight
+        if weight is None or any(size % 16 for size in weight.shape):
+            return False
+        if layer.fp8 and layer.fp8.gated_scale is not None and layer.biased:
+            return False
+        if layer.gathers:
+            return self.model.dtype.itemsize == 2
+        # TE's kernels add the ranks' products as bf16, whatever their type, in four slices.
+        return self.model.dtype == torch.bfloat16 and len(weight) % 64 == 0
+
+    def _kind(self, layer: ParallelLinear) -> tuple[bool, torch.dtype]:
+        return layer.gathers, torch.uint8 if layer.gathers and layer.fp8 else self.model.dtype
+
+    def obstacle(self) -> str | None:
+        if not self.layers:
+            return "it needs 16-bit layers, or FP8 with static scales through modelopt-fp8"
+        if self.ranks not in (2, 4, 8):
+            return "it needs --tp 2, 4 or 8"
+        if 2 * self.sizes[-1] * self.hidden >= 2**31:
+            return "its buffers have to be under 2 GiB each: lower --chunked-prefill-size"
+        if problems := te_problems():
+            return " ".join(map(str, problems))
+        import transformer_engine_torch as tex
+
+        if tex.ubuf_built_with_mpi():
+            return "this build starts over MPI: build it without NVTE_UB_WITH_MPI"
+        return multicast_obstacle(tex.device_supports_multicast())
+
+    def set_up(self) -> None:
+        import transformer_engine_torch as tex
+
+        # As its world, TE gets only these ranks, so that others need take no part.
+        self._helper = tex.CommOverlapHelper(self.model.cpu_group, self.model.cpu_group)
+        for size in self.sizes:
+            for gathers, dtype in self._kinds:
+                shape = [size, self.hidden]
+                # The defaults are what TE's modules ask for: a ring, and a pipeline of four.
+                self._buffers[size, gathers, dtype] = (
+                    tex.CommOverlapP2P(
+                        shape, dtype, self._helper, self.ranks, tex.CommOverlapType.AG
+                    )
+                    if gathers
+                    else tex.CommOverlap(shape, dtype, self._helper, self.ranks)
+                )
+
+    def release(self) -> None:
+        self._buffers.clear()  # The first to go frees the memory of all. They use the helper.
+        self._helper = None
+
+    def padded(self, tokens: int) -> int:
+        size = buckets.find(self.sizes, tokens)
+        assert size is not None, "the plan sends no larger prefill here"
+        return size
+
+    def gather_and_multiply(self, layer: ParallelLinear, part: torch.Tensor) -> torch.Tensor:
+        if not self.serves(layer):
+            return super().gather_and_multiply(layer, part)
+        import transformer_engine_torch as tex
+
+        size = len(part) * self.ranks
+        buffer = self._buffers[(size, *self._kind(layer))]
+        buffer.copy_into_buffer(to_send(layer, part), local_chunk=True)
+        whole = buffer.get_buffer(shape=[size, self.hidden])
+        if layer.fp8 is None or len(layer.fp8.scales) == 1:
+            return self._multiply(layer, whole, layer.bias, buffer, tex.CommOverlapType.AG)
+        return _rescale(layer, self._multiply(layer, whole, None, buffer, tex.CommOverlapType.AG))
+
+    def multiply_and_scatter(self, layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
+        if not self.serves(layer):
+            return super().multiply_and_scatter(layer, x)
+        import transformer_engine_torch as tex
+
+        size = self.padded(len(x))
+        buffer = self._buffers[(size, *self._kind(layer))]
+        result = x.new_empty((size // self.ranks, self.hidden), dtype=self.model.dtype)
+        whole = pad_rows(to_send(layer, x), size)
+        self._multiply(layer, whole, layer.bias, buffer, tex.CommOverlapType.RS, result)
+        return result
+
+    def _multiply(
+        self,
+        layer: ParallelLinear,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        buffer: Any,
+        collective: Any,
+        scattered: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+        operands: tuple[Any, Any] = layer.weight, x
+        if fp8 := layer.fp8:
+            operands = _as_fp8(fp8.codes, fp8.scales[:1]), _as_fp8(x, fp8.input_scale)
+        product: torch.Tensor = general_gemm(
+            operands[0],
+            operands[1],
+            out_dtype=self.model.dtype,
+            bias=bias,
+            use_split_accumulator=True,
+            ub=buffer,
+            ub_type=collective,
+            extra_output=scattered,
+        )[0]
+        return product
+
+
+def multicast_obstacle(supported: bool) -> str | None:
+    if supported or os.environ.get("UB_SKIPMC") == "1":
+        return None
+    return "these GPUs have no CUDA multicast: set UB_SKIPMC=1 to use CUDA IPC"
+
+
+def _as_fp8(codes: torch.Tensor, scale: torch.Tensor) -> Any:
+    """With no copy. TE's inverse scale is a checkpoint's scale."""
+    from transformer_engine.pytorch.constants import DType
+    from transformer_engine.pytorch.tensor.storage.float8_tensor_storage import Float8TensorStorage
+
+    assert codes.dtype in (FP8, torch.uint8)
+    return Float8TensorStorage(
+        data=codes.view(torch.uint8), fp8_scale_inv=scale, fp8_dtype=DType.kFloat8E4M3
+    )
+
+
+def _rescale(layer: ParallelLinear, product: torch.Tensor) -> torch.Tensor:
+    """TE takes one scale for a weight, so it has made this product with the first alone."""
+    assert layer.fp8 is not None
+    scales = layer.fp8.scales
+    if layer.fp8.gated_scale is not None:
+        from sglang_accel_plugins.kernels.fp8 import inputs
+
+        return inputs.gate(product, scales, layer.fp8.gated_scale)
+    product.view(len(product), len(scales), -1).mul_((scales / scales[0])[:, None])
+    return product if layer.bias is None else product.add_(layer.bias)
