@@ -48,20 +48,11 @@ class Chunked(Overlap):
             work = dist.all_gather_into_tensor(into, own, self.model.group, async_op=True)
             under_way.append((cut, chunk, work))
 
-        result = None
-        if layer.weight is not None:
-            result = part.new_empty((self.ranks, len(part), len(layer.weight)))
+        result = Products(layer, self.ranks, len(part))
         for cut, chunk, work in under_way:
             work.wait()
-            if result is not None and not layer.biased:
-                multiply_chunk(layer, chunk, out=result[:, cut])
-                continue
-            product = multiply_chunk(layer, chunk)
-            if result is None:
-                result = product.new_empty((self.ranks, len(part), product.shape[-1]))
-            result[:, cut] = product
-        assert result is not None
-        return result.flatten(0, 1)
+            result.add(cut, chunk)
+        return result.whole.flatten(0, 1)
 
     def multiply_and_scatter(self, layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
         parts = pad_rows(x, self.padded(len(x))).view(self.ranks, -1, x.shape[1])
@@ -88,29 +79,25 @@ class Symmetric(Chunked):
         super().__init__(model)
         self.label = "symmetric memory"
 
-    @staticmethod
-    def serves(layer: ParallelLinear) -> bool:
-        return layer.weight is not None and not layer.biased
-
     def obstacle(self) -> str | None:
-        if not any(self.serves(layer) for block in self.model.blocks for layer in block):
+        if all(plain_weight(layer) is None for block in self.model.blocks for layer in block):
             return "it needs unquantized layers without bias"
         importlib.import_module("torch.distributed._symmetric_memory")  # Registers its operators.
         return None
 
     def gather_and_multiply(self, layer: ParallelLinear, part: torch.Tensor) -> torch.Tensor:
-        if layer.weight is None or not self.serves(layer):
+        if (weight := plain_weight(layer)) is None:
             return super().gather_and_multiply(layer, part)
         products: list[torch.Tensor] = torch.ops.symm_mem.fused_all_gather_matmul(
-            dense(part), [layer.weight.T], 0, self.model.group.group_name
+            dense(part), [weight.T], 0, self.model.group.group_name
         )[1]
         return products[0]
 
     def multiply_and_scatter(self, layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
-        if layer.weight is None or not self.serves(layer):
+        if (weight := plain_weight(layer)) is None:
             return super().multiply_and_scatter(layer, x)
         result: torch.Tensor = torch.ops.symm_mem.fused_matmul_reduce_scatter(
-            pad_rows(x, self.padded(len(x))), layer.weight.T, "sum", 0, self.model.group.group_name
+            pad_rows(x, self.padded(len(x))), weight.T, "sum", 0, self.model.group.group_name
         )
         return result
 
@@ -126,11 +113,34 @@ def to_send(layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
     return inputs.quantize(dense(x), layer.fp8.input_scale)
 
 
-def multiply_chunk(
-    layer: ParallelLinear, chunk: torch.Tensor, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """[ranks, rows, inputs] to [ranks, rows, outputs]. Only a plain weight can take `out`."""
-    if layer.weight is not None and not layer.biased:
+def plain_weight(layer: ParallelLinear) -> torch.Tensor | None:
+    """The weight, if the layer does nothing but multiply by it."""
+    return None if layer.biased else layer.weight
+
+
+def multiply_chunk(layer: ParallelLinear, chunk: torch.Tensor) -> torch.Tensor:
+    """[ranks, rows, inputs] to [ranks, rows, outputs]."""
+    if (weight := plain_weight(layer)) is not None:
         # A batched product reads and writes rows that lie apart, which saves a copy of them.
-        return torch.bmm(chunk, layer.weight.T.expand(len(chunk), -1, -1), out=out)
+        return torch.bmm(chunk, weight.T.expand(len(chunk), -1, -1))
     return dense(layer.multiply(dense(chunk.flatten(0, 1)))).view(*chunk.shape[:2], -1)
+
+
+class Products:
+    """Puts the products of gathered chunks back into the tokens' order."""
+
+    whole: torch.Tensor
+
+    def __init__(self, layer: ParallelLinear, ranks: int, rows: int) -> None:
+        self._layer, self._shape = layer, (ranks, rows)
+
+    def add(self, cut: slice, chunk: torch.Tensor) -> None:
+        if (weight := plain_weight(self._layer)) is not None:
+            if not cut.start:
+                self.whole = chunk.new_empty((*self._shape, len(weight)))
+            torch.bmm(chunk, weight.T.expand(len(chunk), -1, -1), out=self.whole[:, cut])
+            return
+        product = multiply_chunk(self._layer, chunk)
+        if not cut.start:
+            self.whole = product.new_empty((*self._shape, product.shape[-1]))
+        self.whole[:, cut] = product

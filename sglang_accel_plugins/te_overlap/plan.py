@@ -67,7 +67,8 @@ def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
     by_span = {}
     for span in spans:
         rivals = [*right, None] if backend == "auto" else right
-        times = {way: [_seconds(way, ranks, check, tokens) for tokens in span] for way in rivals}
+        ends = sorted(set(span)) if len(rivals) > 1 else []
+        times = {way: [_seconds(way, ranks, check, tokens) for tokens in ends] for way in rivals}
         by_span[span] = fastest(times)
     # Only chunks need no memory that was set aside for a size.
     beyond = fastest({w: seconds for w, seconds in times.items() if not w or type(w) is Chunked})

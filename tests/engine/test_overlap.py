@@ -65,7 +65,7 @@ def test_model_family(host, tmp_path, family):
     assert counters(result["info"])["prefills"] >= 2
 
 
-# Logs the mode of each batch that overlaps.
+# Logs what each batch that overlaps holds. After its first request, only decoding has a prefix.
 SPY = """
 def change():
     from sglang.srt.layers.radix_attention import RadixAttention
@@ -73,7 +73,8 @@ def change():
 
     def forward(self, q, k, v, batch, *rest, original=RadixAttention.forward, **more):
         if get_forward().sp_active:
-            print("overlapped", batch.forward_mode.name, flush=True)
+            mixed = any((batch.extend_prefix_lens_cpu or [])[1:])
+            print("overlapped", "MIXED" if mixed else batch.forward_mode.name, flush=True)
         return original(self, q, k, v, batch, *rest, **more)
 
     RadixAttention.forward = forward
@@ -121,8 +122,8 @@ def test_with_fp8_layers(host, tmp_path, algorithm):
 
 
 def test_embeddings(host, llama):
-    (prompt,) = models.prompts(71)
-    text = transformers.AutoTokenizer.from_pretrained(llama).decode(prompt)
+    text = models.TEXT[:71].decode()
+    prompt = transformers.AutoTokenizer.from_pretrained(llama).encode(text)
     step = {"engine": engine(llama, is_embedding=True), "calls": [["encode", {"prompt": text}]]}
     (result,), _ = host.script(step)
     last = reference.load(llama).model(torch.tensor([prompt])).last_hidden_state[0, -1]
@@ -162,7 +163,8 @@ def test_auto_overlaps_only_where_it_wins(old_host, llama, tmp_path):
 
     slowed = old_host.with_path(packages.add_host_change(tmp_path, SLOW))
     calls = [generate(50), COUNT, generate(120), COUNT]
-    (result,), outcome = slowed.script({"engine": engine(llama, te_backend="auto"), "calls": calls})
+    settings = engine(llama, te_backend="auto", log_level="warning")
+    (result,), outcome = slowed.script({"engine": settings, "calls": calls})
 
     tokens = result["info"]["accel_plugins"]["te-overlap"]["tokens"]
     assert (tokens["33-64"], tokens["97-128"]) == ("off", "2 chunks")
@@ -203,7 +205,7 @@ def test_refused_settings(host, llama):
         ({"te_min_tokens": 129}, "have up to 128 tokens"),
         ({"plugin": []}, "turns on no plugin"),
         ({"pp_size": 2}, "cannot be combined with --pp-size"),
-        ({"enable_dp_attention": True, "dp_size": 2}, "cannot be combined with --"),
+        ({"attn_dp_size": 2}, "cannot be combined with --"),
         ({"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"]}, "-lora"),
         ({"speculative_algorithm": "NGRAM"}, "cannot be combined with --speculative-algorithm"),
         ({"cpu_offload_gb": 1}, "cannot be combined with --cpu-offload-gb"),
@@ -217,13 +219,13 @@ def test_refused_settings(host, llama):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (transformers.Gemma2Config(**models.SMALL, head_dim=32), "do their own communication"),
+        (transformers.GemmaConfig(**models.SMALL, head_dim=32), "do their own communication"),
         (
             transformers.Qwen3MoeConfig(**models.SMALL, num_experts=2, num_experts_per_tok=1),
             "it has MoE experts",
         ),
     ],
-    ids=["gemma2", "moe"],
+    ids=["gemma", "moe"],
 )
 def test_other_models_are_refused_before_their_weights_load(host, tmp_path, config, cause):
     folder = models.save(models.build(config), tmp_path)

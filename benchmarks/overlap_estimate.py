@@ -1,0 +1,74 @@
+"""Estimate te-overlap's gain from one GPU's product times and NVLink's speed. Prints Markdown."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+from sglang_accel_plugins import ParallelLinear
+from sglang_accel_plugins.kernels.timing import GraphTimer
+from sglang_accel_plugins.te_overlap.collectives import Products, multiply_chunk
+
+# Assumed, not measured: 80% of Hopper's 450 GB/s each way, and a fixed cost for each transfer.
+BYTES_PER_US, LATENCY_US = 360e3, 10
+# Hidden width, the widths of q, k and v together, and the MLP's.
+MODELS = {"Llama-3-8B": (4096, 6144, 14336), "Llama-3-70B": (8192, 10240, 28672)}
+TOKENS = (1024, 8192)
+noise = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+
+def microseconds(call: Callable[[torch.Tensor], object], weights: list[torch.Tensor]) -> float:
+    return GraphTimer().median([functools.partial(call, weight) for weight in weights], 7)
+
+
+def transfer(size_bytes: float) -> float:
+    return LATENCY_US + size_bytes / BYTES_PER_US
+
+
+def one_product(gathers: bool, shape: tuple[int, int], tokens: int, ranks: int) -> torch.Tensor:
+    """µs for: the product alone, with half an all-reduce, in two chunks, in four, and in a ring."""
+    weights, rows = [noise(shape) for _ in range(8)], tokens // ranks
+    x = noise(ranks, rows, shape[1])
+    part_bytes = 2 * rows * shape[gathers]
+
+    def in_chunks(chunks: int, weight: torch.Tensor) -> None:
+        layer, step = ParallelLinear("", gathers, shape[1], None, weight=weight), rows // chunks
+        result = Products(layer, ranks, rows)
+        for index, first in enumerate(range(0, rows, step)):
+            cut = slice(first, first + step)
+            if gathers:
+                result.add(cut, x.view(chunks, ranks, step, -1)[index])
+            else:
+                multiply_chunk(layer, x[:, cut])
+
+    whole = microseconds(functools.partial(functional.linear, x), weights)
+    times = [whole, whole + LATENCY_US / 2 + (ranks - 1) * part_bytes / BYTES_PER_US]
+    for chunks in (2, 4):
+        product = microseconds(functools.partial(in_chunks, chunks), weights) / chunks
+        travel = transfer((ranks - 1) * part_bytes / chunks)
+        times.append(product + travel + (chunks - 1) * max(product, travel))
+    # In a ring, a rank's own part need not travel.
+    product = microseconds(lambda w: [functional.linear(part, w) for part in x], weights) / ranks
+    return torch.tensor([*times, product + (ranks - 1) * max(product, transfer(part_bytes))])
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name(), "\n")
+    print("| Model | TP | Tokens | Products, µs | With all-reduce, µs | Chunks | Ring |")
+    print("|---|" + "--:|" * 6)
+    for name, (hidden, qkv, mlp) in MODELS.items():
+        for ranks in (2, 4, 8):
+            shapes = [(qkv // ranks, hidden), (hidden, hidden // ranks)]
+            shapes += [(2 * mlp // ranks, hidden), (hidden, mlp // ranks)]
+            for tokens in TOKENS:
+                parts = (one_product(i % 2 == 0, s, tokens, ranks) for i, s in enumerate(shapes))
+                products, stock, two, four, ring = sum(parts).tolist()
+                gains = f"{stock / min(two, four):.2f}x | {stock / ring:.2f}x"
+                print(
+                    f"| {name} | {ranks} | {tokens:,} | {products:,.0f} | {stock:,.0f} | {gains} |"
+                )
+
+
+if __name__ == "__main__":
+    main()
