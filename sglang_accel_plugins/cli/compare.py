@@ -18,7 +18,16 @@ from sglang_accel_plugins.files import write_json
 from sglang_accel_plugins.versions import installed_versions
 
 _FLAGS = ("--log-level", "warning", "--disable-radix-cache")
-_LIBRARIES = ("sglang-accel-plugins", "sglang", "torch", "triton", "gemlite", "torchao")
+_LIBRARIES = (
+    "sglang-accel-plugins",
+    "sglang",
+    "torch",
+    "triton",
+    "gemlite",
+    "torchao",
+    "flashinfer-python",
+    "transformer-engine",
+)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -74,8 +74,9 @@ def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
     beyond = fastest({w: seconds for w, seconds in times.items() if not w or type(w) is Chunked})
 
     plan = Plan(model, by_span, beyond, dropped)
-    for way in set(ways) - plan.used:
-        way.release()
+    for way in right:
+        if way not in plan.used:
+            way.release()
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
     if model.group.rank() == 0:
@@ -104,11 +105,11 @@ def fastest(times: Times) -> Chunked | None:
 def _fault(way: Chunked, ranks: Ranks, check: SelfCheck, spans: Sequence[Span]) -> str | None:
     what = f"The self-check of te-overlap ({way.label})"
     compare = functools.partial(check.fault, way, [tokens for span in spans for tokens in span])
-    return (
-        ranks.ask_each(way.obstacle)
-        or ranks.attempt(what, way.set_up)
-        or ranks.attempt(what, compare)
-    )
+    if obstacle := ranks.ask_each(way.obstacle):
+        return obstacle
+    if fault := ranks.attempt(what, way.set_up) or ranks.attempt(what, compare):
+        way.release()
+    return fault
 
 
 def _seconds(way: Chunked | None, ranks: Ranks, check: SelfCheck, tokens: int) -> float:

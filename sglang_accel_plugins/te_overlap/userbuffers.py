@@ -1,9 +1,10 @@
 """The te backend: Transformer Engine's userbuffers.
 
-It is written from TE's source, and has not been run on several GPUs. TE's modules take only one
-token count for a whole process, so this calls the buffers and the product that lie below them.
+It has not been run on several GPUs. TE's modules take only one token count for a whole process,
+so this calls the buffers and the product that lie below them.
 """
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins import ParallelLinear, ParallelModel
-from sglang_accel_plugins.kernels.fp8.reference import FP8
 from sglang_accel_plugins.kernels.layout import pad_rows
 from sglang_accel_plugins.te_overlap import buckets
 from sglang_accel_plugins.te_overlap.collectives import Chunked, to_send
@@ -86,6 +86,9 @@ class Userbuffers(Chunked):
     def release(self) -> None:
         self._buffers.clear()  # The first to go frees the memory of all. They use the helper.
         self._helper = None
+        # A failure in TE can leave a CUDA error behind, which the next kernel would raise.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self.model.device)
 
     def padded(self, tokens: int) -> int:
         size = buckets.find(self.sizes, tokens)
@@ -155,7 +158,6 @@ def _as_fp8(codes: torch.Tensor, scale: torch.Tensor) -> Any:
     from transformer_engine.pytorch.constants import DType
     from transformer_engine.pytorch.tensor.storage.float8_tensor_storage import Float8TensorStorage
 
-    assert codes.dtype in (FP8, torch.uint8)
     return Float8TensorStorage(
         data=codes.view(torch.uint8), fp8_scale_inv=scale, fp8_dtype=DType.kFloat8E4M3
     )

@@ -1,4 +1,4 @@
-"""The te-overlap plugin in the real engine at TP 2, on one shared GPU and on two."""
+"""The te-overlap plugin in the real engine at TP 2 over NCCL, on one shared GPU and on two."""
 
 import json
 
@@ -6,96 +6,97 @@ import pytest
 import torch
 
 from sglang_accel_plugins.te_overlap.install import te_problems
-from tests.support import fp8, models, packages, ranks, reference
+from tests.support import fp8, models, one_gpu, packages, reference
 from tests.support.engines import GPU, request
 
+pytestmark = pytest.mark.parametrize(
+    "shared",
+    [
+        pytest.param(True, marks=pytest.mark.gpu, id="one GPU"),
+        pytest.param(False, marks=pytest.mark.gpus, id="several GPUs"),
+    ],
+)
 SHARE_ONE_GPU = """
 def change():
     import contextlib, os
-    from sglang.srt.distributed import bootstrap
     from sglang.srt.entrypoints import engine
 
     engine.maybe_reindex_device_id = lambda gpu_id: contextlib.nullcontext(0)
     os.environ["NCCL_HOSTID"] = str(os.getpid())
-    if os.environ.get("GLOO"):
-        bootstrap.get_default_distributed_backend = lambda device: "gloo"
 """
-BATCHES = [(50,), (1023,), (1024,), (700, 611), (1500, 1400)]
+# The prefills that each makes overlap. 1,000 tokens do, since their CUDA graph is that of 1,024.
+BATCHES = {(50,): 0, (1000,): 1, (1024,): 1, (1025,): 1, (1536 + 400,): 1}
 
 
-@pytest.mark.parametrize(
-    "shared",
-    [
-        pytest.param("gloo", marks=pytest.mark.gpu),
-        pytest.param("nccl", marks=pytest.mark.gpu),
-        pytest.param(False, marks=pytest.mark.gpus, id="several GPUs"),
-    ],
-)
-@pytest.mark.parametrize(
-    ("backend", "weights"),
-    [
-        ("torch", "16-bit"),
-        ("torch", "4-bit"),
-        ("torch", "FP8"),
-        ("torch", "SGLang's FP8"),
-        ("te", "16-bit"),
-        ("te", "FP8"),
-    ],
-)
-def test_scores(old_host, tmp_path, shared, backend, weights):
+def check(host, folder, shared, backend, weights, **settings):
     if backend == "te" and te_problems():
         pytest.skip(str(te_problems()[0]))
-    model, folder = models.trained_llama("cuda").requires_grad_(False), tmp_path / "model"
-    engine = GPU | {"model_path": str(folder), "dtype": "bfloat16", "tp_size": 2}
-    engine |= {"enable_te": True, "te_backend": backend}
-    engine |= {
-        "chunked_prefill_size": 1536,
-        "disable_custom_all_reduce": bool(shared),
-        "disable_cuda_graph": shared == "gloo",
-    }
-    place = {"dtype": torch.bfloat16, "device": "cuda"}
-    if "FP8" in weights:
-        fp8.save(model, folder, fp8.STATIC)
-        exact, rounded = fp8.load(folder, 2, device="cuda"), fp8.load(folder, 2, **place)
-        if weights != "FP8":
-            as_sglangs_fp8(folder)
-    else:
-        models.save(model, folder)
-        bits = 4 if weights == "4-bit" else None
-        engine |= {"torchao_config": "gemlite-4-64"} if bits else {}
-        exact, rounded = (reference.load(folder, bits, ranks=2, **place) for _ in range(2))
-        exact.float()
-
-    host = (
-        old_host.with_path(packages.add_host_change(tmp_path, SHARE_ONE_GPU))
-        if shared
-        else old_host
-    )
+    engine, exact, rounded = save(folder / "model", weights)
+    engine |= {"tp_size": 2, "enable_te": True, "te_backend": backend, "chunked_prefill_size": 1536}
+    variables = {}
+    if shared:
+        host = host.with_path(packages.add_host_change(folder, SHARE_ONE_GPU))
+        engine["disable_custom_all_reduce"] = True
+        variables = one_gpu.VARIABLES | {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
+        variables |= one_gpu.variables_for_te() if backend == "te" else {}
     calls = [["generate", request(models.prompts(*batch), 4)] for batch in BATCHES]
-    variables = ranks.ONE_GPU | {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"} if shared else {}
-    variables |= {"GLOO": "1", "SGLANG_NCCL_SO_PATH": "/dev/null"} if shared == "gloo" else {}
-    results, outcome = host.script(
-        {"engine": engine, "calls": calls}, dry=False, variables=variables
-    )
+    step = {"engine": engine | settings, "calls": calls}
+    results, outcome = host.script(step, dry=False, variables=variables)
     assert outcome.code == 0
-    assert "error" not in results[0], results
 
     answers = [answer for batch in results[0]["answers"] for answer in batch]
     right = reference.logprobs(exact, answers)
     error = float((reference.engine_logprobs(answers) - right).abs().mean())
     yardstick = float((reference.logprobs(rounded, answers) - right).abs().mean())
     info = results[0]["info"]
-    report = info["accel_plugins"]["te-overlap"]
-    print("MEAN ERRORS", backend, weights, error, yardstick, report)
+    report, counters = (
+        info["accel_plugins"]["te-overlap"],
+        info["internal_states"][0]["accel_counters"],
+    )
+    print("MEAN ERRORS", backend, weights, error, yardstick, counters, report)
     assert error < 2 * yardstick
     assert (report["backend"], report["layers"]) == (backend, 8)
-    assert info["internal_states"][0]["accel_counters"]["te-overlap"]["prefills"] >= 3
+    assert report.get("te_layers") == (8 if backend == "te" else None)
+    assert counters["te-overlap"]["prefills"] == sum(BATCHES.values())
     assert f"the {backend} backend has not been run on several GPUs" in outcome.log
 
 
-def as_sglangs_fp8(folder):
-    """The same tensors under `quant_method: fp8`, where the host fuses norms and quantization."""
-    (folder / "hf_quant_config.json").unlink(missing_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
-    (folder / "config.json").write_text(json.dumps(config))
+def save(folder, weights):
+    """The engine's settings, and the same model under transformers in fp32 and in bf16."""
+    model = models.trained_llama("cuda").requires_grad_(False)
+    engine = GPU | {"model_path": str(folder), "dtype": "bfloat16"}
+    place = {"dtype": torch.bfloat16, "device": "cuda"}
+    if "FP8" not in weights:
+        models.save(model, folder)
+        bits = 4 if weights == "4-bit" else None
+        exact, rounded = (reference.load(folder, bits, ranks=2, **place) for _ in range(2))
+        return engine | ({"torchao_config": "gemlite-4-64"} if bits else {}), exact.float(), rounded
+
+    fp8.save(model, folder, fp8.STATIC)
+    exact, rounded = fp8.load(folder, 2, device="cuda"), fp8.load(folder, 2, **place)
+    if weights == "stock FP8":  # Under this method, the host's norms hand on FP8 themselves.
+        (folder / "hf_quant_config.json").unlink()
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
+        (folder / "config.json").write_text(json.dumps(config))
+    return engine, exact, rounded
+
+
+@pytest.mark.parametrize(
+    ("backend", "weights"),
+    [
+        ("torch", "16-bit"),
+        ("torch", "4-bit"),
+        ("torch", "FP8"),
+        ("torch", "stock FP8"),
+        ("te", "16-bit"),
+        ("te", "FP8"),
+    ],
+)
+def test_with_cuda_graphs(old_host, tmp_path, shared, backend, weights):
+    check(old_host, tmp_path, shared, backend, weights)
+
+
+def test_with_torch_compile(new_host, tmp_path, shared):
+    settings = {"enable_torch_compile": True, "torch_compile_max_bs": 1}
+    check(new_host, tmp_path, shared, "torch", "16-bit", **settings)

@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.te_overlap import buckets, plan
 from sglang_accel_plugins.te_overlap.install import te_problems
-from tests.support import ranks
+from sglang_accel_plugins.te_overlap.userbuffers import Userbuffers
+from tests.support import one_gpu, ranks
 from tests.support.ranks import same_input, small_model, through_block, worst_row
 
 GPUS = max((count for count in (4, 8) if count <= torch.cuda.device_count()), default=2)
@@ -21,6 +23,14 @@ places = pytest.mark.parametrize(
     ],
 )
 LABELS = ("4 chunks", "symmetric memory", "te")
+
+
+@pytest.fixture
+def te(monkeypatch):
+    if te_problems():
+        pytest.skip(str(te_problems()[0]))
+    if torch.cuda.device_count() == 1:
+        monkeypatch.setenv("LD_PRELOAD", one_gpu.variables_for_te()["LD_PRELOAD"])
 
 
 def ready(model, label):
@@ -46,9 +56,9 @@ def errors(device, label, kind, dtype):
     ("label", "kind"),
     [(label, k) for label in LABELS for k in ranks.KINDS if k == "plain" or label != LABELS[1]],
 )
-def test_same_as_all_reduce(backend, count, label, kind, dtype):
-    if label == "te" and te_problems():
-        pytest.skip(str(te_problems()[0]))
+def test_same_as_all_reduce(request, backend, count, label, kind, dtype):
+    if label == "te":
+        request.getfixturevalue("te")
     # Four products in a row. In FP8, a rounding may move an input of each by one step.
     bound = 1 / 8 if kind == "fp8" else 4 * torch.finfo(dtype).eps
     for worst in ranks.run(errors, count, label, kind, dtype, device="cuda", backend=backend):
@@ -116,16 +126,17 @@ def replay_errors(device, label):
     return worst
 
 
+@pytest.mark.parametrize("label", LABELS)
 @pytest.mark.parametrize(
-    ("count", "label"),
+    "count",
     [
-        *(pytest.param(2, label, marks=pytest.mark.gpu) for label in LABELS),
-        *(pytest.param(GPUS, label, marks=pytest.mark.gpus) for label in LABELS),
+        pytest.param(2, marks=pytest.mark.gpu, id="one GPU"),
+        pytest.param(GPUS, marks=pytest.mark.gpus, id="several GPUs"),
     ],
 )
-def test_cuda_graph(count, label):
-    if label == "te" and te_problems():
-        pytest.skip(str(te_problems()[0]))
+def test_cuda_graph(request, count, label):
+    if label == "te":
+        request.getfixturevalue("te")
     for worst in ranks.run(replay_errors, count, label, device="cuda", backend="nccl"):
         assert all(error < 4 * torch.finfo(torch.bfloat16).eps for error in worst)
 
@@ -136,8 +147,26 @@ def automatic_plan(device):
 
 
 @places
-def test_self_check_passes_and_ranks_agree(backend, count):
+@pytest.mark.parametrize("with_te", [False, True])
+def test_self_check_passes_and_ranks_agree(request, backend, count, with_te):
+    """On one GPU and without the fixture, TE fails midway and leaves a CUDA error behind."""
+    if with_te:
+        request.getfixturevalue("te")
     first, *others = ranks.run(automatic_plan, count, device="cuda", backend=backend)
     print("PLAN", first)
     assert all(other == first for other in others)
-    assert set(first["not_used"]) == ({"te"} if te_problems() else set())
+    te_works = not te_problems() and (with_te or torch.cuda.device_count() > 1)
+    assert set(first["not_used"]) == (set() if te_works else {"te"})
+
+
+def fp16_through_te(device):
+    Userbuffers.serves = lambda way, layer: True
+    with pytest.raises(AccelError, match="te: it gives wrong values for o at 1024 tokens"):
+        plan.make_plan(small_model(device, torch.float16, most_tokens=1024), "te", 1024)
+    return True
+
+
+@places
+def test_te_cannot_add_fp16(te, backend, count):
+    """Why fp16 layers scatter in chunks. This fails once TE has learnt it."""
+    assert all(ranks.run(fp16_through_te, count, device="cuda", backend=backend))

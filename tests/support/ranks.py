@@ -14,22 +14,15 @@ from torch.nn import functional
 from sglang_accel_plugins import Checkpoint, LinearLayer, ParallelLinear, ParallelModel
 from sglang_accel_plugins.kernels.fp8.reference import FP8
 from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
+from tests.support import one_gpu
 
 HIDDEN, INNER = 256, 128
-# With these, and an NCCL_HOSTID of its own, each rank takes the others' GPU for another one.
-ONE_GPU = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-    "UB_SKIPMC": "1",
-    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-    "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
-}
 KINDS = ("plain", "biased", "fp8")
 
 
 def run(work, ranks, *arguments, device="cpu", backend="gloo"):
     """Each rank's result of `work(device, *arguments)`. With too few GPUs, they share the first."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
     context.set_forkserver_preload(["torch.distributed"])
     with tempfile.TemporaryDirectory() as folder, context.Pool(ranks) as pool:
         one = functools.partial(_rank, work, arguments, ranks, device, backend, folder)
@@ -39,7 +32,7 @@ def run(work, ranks, *arguments, device="cpu", backend="gloo"):
 def _rank(work, arguments, ranks, device, backend, folder, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if device == "cuda" and torch.cuda.device_count() < ranks:
-        os.environ.update(ONE_GPU, NCCL_HOSTID=str(rank))
+        os.environ.update(one_gpu.VARIABLES, NCCL_HOSTID=str(rank))
     elif device == "cuda":
         torch.cuda.set_device(rank)
     place = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": ranks}
@@ -87,9 +80,12 @@ def _block(described, kind, rank):
 
 def _fp8_block(described):
     linears = [Fp8Linear(layer, Checkpoint("modelopt", "FP8")) for layer in described]
-    for linear in linears:
+    for layer, linear in zip(described, linears, strict=True):
         linear.load(0, (64 * torch.randn(linear.weight.codes.shape)).clamp(-448, 448).to(FP8))
-        linear.weight.scales.uniform_(2**-11, 2**-9)
+        for scales in linear.weight.scales.split(
+            [n // linear.weight.row_group for n in layer.shards]
+        ):
+            scales.fill_(2 ** -(9 + 2 * float(torch.rand(()))))
         linear.input_scale.fill_(0.02)
     assert linears[2].fuse_gate(linears[3])
     if described[0].device.type == "cuda":
