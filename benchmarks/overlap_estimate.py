@@ -14,7 +14,7 @@ from sglang_accel_plugins.te_overlap.collectives import Products, multiply_chunk
 BYTES_PER_US, LATENCY_US = 360e3, 10
 # Hidden width, the widths of q, k and v together, and the MLP's.
 MODELS = {"Llama-3-8B": (4096, 6144, 14336), "Llama-3-70B": (8192, 10240, 28672)}
-TOKENS = (1024, 8192)
+TOKENS = (1024, 4096, 8192)
 noise = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 
