@@ -10,10 +10,10 @@ import inspect
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.host import overlap_model, seams
-from sglang_accel_plugins.kernels.layout import pad_rows
 from sglang_accel_plugins.overlap_types import Overlap, OverlapPlan, ParallelModel
 
 
@@ -103,7 +103,8 @@ class OverlappedDecoder:
 
     def _own_part(self, hidden_states: torch.Tensor) -> torch.Tensor:
         assert self._overlap is not None
-        padded = pad_rows(hidden_states, self._overlap.padded(self._tokens))
+        padding = self._overlap.padded(self._tokens) - self._tokens
+        padded = functional.pad(hidden_states, (0, 0, 0, padding)) if padding else hidden_states
         return padded.chunk(self._group.world_size)[int(self._group.rank_in_group)]
 
     def _gather_and_multiply(self, linear: Any, part: Any, bias: object) -> torch.Tensor:
