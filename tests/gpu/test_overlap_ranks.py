@@ -106,9 +106,9 @@ def test_streams_are_ordered(backend, count):
     bound = 4 * torch.finfo(torch.float16).eps
     for worst in ranks.run(stalled_errors, count, False, device="cuda", backend=backend):
         assert all(error < bound for error in worst)
-    # The test can tell: without the waits it fails.
-    unordered, *_ = ranks.run(stalled_errors, count, True, device="cuda", backend=backend)
-    assert not all(error < bound for error in unordered)
+    if backend == "gloo":  # Is slow enough to be sure that this test fails without the waits.
+        unordered, *_ = ranks.run(stalled_errors, count, True, device="cuda", backend=backend)
+        assert not all(error < bound for error in unordered)
 
 
 def replay_errors(device, label):
