@@ -10,7 +10,6 @@ import inspect
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.host import overlap_model, seams
@@ -102,9 +101,11 @@ class OverlappedDecoder:
         return whole
 
     def _own_part(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        # Here, since an engine that asks for no plugin imports nothing of kernels/.
+        from sglang_accel_plugins.kernels.layout import pad_rows
+
         assert self._overlap is not None
-        padding = self._overlap.padded(self._tokens) - self._tokens
-        padded = functional.pad(hidden_states, (0, 0, 0, padding)) if padding else hidden_states
+        padded = pad_rows(hidden_states, self._overlap.padded(self._tokens))
         return padded.chunk(self._group.world_size)[int(self._group.rank_in_group)]
 
     def _gather_and_multiply(self, linear: Any, part: Any, bias: object) -> torch.Tensor:
