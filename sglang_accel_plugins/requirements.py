@@ -1,10 +1,11 @@
-"""What plugins commonly need of a machine, as the `Problem`s of one that lacks it."""
+"""What plugins commonly need of a machine and of an engine."""
 
 from collections.abc import Iterator, Mapping
 
 from packaging.specifiers import SpecifierSet
 
-from sglang_accel_plugins.hookspecs import Problem
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.hookspecs import EngineInfo, Problem
 from sglang_accel_plugins.versions import installed_version
 
 
@@ -30,3 +31,11 @@ def device_problems(device: str, least: tuple[int, int], examples: str) -> Itera
                 f"The {torch.cuda.get_device_name()} has compute capability {found[0]}.{found[1]}.",
                 f"Use a GPU with {least[0]}.{least[1]} or more: {examples} or anything newer.",
             )
+
+
+def check_16_bits(who: str, engine: EngineInfo) -> None:
+    """For a plugin whose GPU kernels take only fp16 and bf16."""
+    if engine.device == "cuda" and engine.dtype.itemsize != 2:
+        raise AccelError(
+            f"{who} cannot run in {engine.dtype} on a GPU. Use --dtype float16 or bfloat16."
+        )

@@ -19,7 +19,7 @@ from sglang_accel_plugins import (
     Problem,
     hookimpl,
 )
-from sglang_accel_plugins.requirements import device_problems, library_problems
+from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
 from sglang_accel_plugins.versions import installed_version
 
 # As in the `flashinfer` extra. The guards in `operators` rest on what these versions assume.
@@ -49,11 +49,7 @@ def accel_problems(device: str) -> Iterable[Problem]:
 
 @hookimpl
 def accel_check(engine: EngineInfo) -> None:
-    if engine.device == "cuda" and engine.dtype.itemsize != 2:
-        raise AccelError(
-            f"The flashinfer plugin cannot run in {engine.dtype} on a GPU. "
-            "Use --dtype float16 or bfloat16."
-        )
+    check_16_bits("The flashinfer plugin", engine)
     if engine.deterministic:
         raise AccelError(
             "Deterministic inference needs SGLang's own norms, which the flashinfer plugin "

@@ -18,7 +18,7 @@ from sglang_accel_plugins import (
     hookimpl,
 )
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
-from sglang_accel_plugins.requirements import device_problems, library_problems
+from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
 
 # As in the `gemlite` extra. We use torchao's private HQQ solver and gemlite's kernel signatures.
 _TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
@@ -54,10 +54,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
             f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
             "or serve this one with --no-plugin gemlite."
         )
-    if engine.device == "cuda" and engine.dtype.itemsize != 2:
-        raise AccelError(
-            f"{scheme} cannot run in {engine.dtype} on a GPU. Use --dtype float16 or bfloat16."
-        )
+    check_16_bits(str(scheme), engine)
     if engine.deterministic:
         raise AccelError(
             f"{scheme} picks its kernel by batch size, so results vary slightly with the batch. "

@@ -18,7 +18,7 @@ from sglang_accel_plugins import (
     hookimpl,
 )
 from sglang_accel_plugins.modelopt_fp8 import config
-from sglang_accel_plugins.requirements import device_problems, library_problems
+from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
 
 
 def _checkpoint(settings: Settings) -> Checkpoint:
@@ -54,11 +54,7 @@ def accel_problems(device: str) -> Iterable[Problem]:
 @hookimpl
 def accel_check(settings: Settings, engine: EngineInfo) -> None:
     _checkpoint(settings)
-    if engine.device == "cuda" and engine.dtype.itemsize != 2:
-        raise AccelError(
-            f"The modelopt-fp8 plugin cannot run in {engine.dtype} on a GPU. "
-            "Use --dtype float16 or bfloat16."
-        )
+    check_16_bits("The modelopt-fp8 plugin", engine)
     if engine.deterministic:
         raise AccelError(
             "The modelopt-fp8 plugin picks its kernel by batch size, so it cannot serve "
