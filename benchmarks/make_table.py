@@ -8,9 +8,10 @@ from tqdm import tqdm
 from weights import LLAMA_3_8B, layer_shapes, random_weight
 
 from sglang_accel_plugins.files import write_json
-from sglang_accel_plugins.gemlite.plans import Shape, write_plan
-from sglang_accel_plugins.gemlite.store import FORMAT
-from sglang_accel_plugins.gemlite.tuning import Bench
+from sglang_accel_plugins.gemlite.plans import CHOICES
+from sglang_accel_plugins.products.packed_bench import PackedBench
+from sglang_accel_plugins.products.plans import write_plan
+from sglang_accel_plugins.tuning_cache import FORMAT
 from sglang_accel_plugins.versions import installed_versions
 
 MODELS = {  # hidden size, MLP size, heads, key-value heads: tensor-parallel sizes
@@ -29,8 +30,8 @@ def main(file: str) -> None:
     work += [("gemlite-8-4-64", *shape) for shape in layer_shapes(*LLAMA_3_8B)]
     plans = {}
     for item in tqdm(work):
-        weight = random_weight(*item)
-        plans[str(Shape.of(weight))] = write_plan(Bench(weight).tune())
+        bench = PackedBench(random_weight(*item), CHOICES)
+        plans[bench.name] = write_plan(bench.tune())
     table = {
         "format": FORMAT,
         "gpu": torch.cuda.get_device_name(),

@@ -11,11 +11,11 @@ import torch
 from torchao.quantization import Int4WeightOnlyConfig, quantize_
 from weights import LLAMA_3_8B, layer_shapes, random_weight
 
-from sglang_accel_plugins.gemlite.plans import BUCKETS, Shape, candidates, spell
-from sglang_accel_plugins.gemlite.product import PLANS
+from sglang_accel_plugins.gemlite.plans import CHOICES
 from sglang_accel_plugins.gemlite.warm_up import warm_up
 from sglang_accel_plugins.kernels.fused import new_arrivals
 from sglang_accel_plugins.kernels.timing import GraphTimer, copies_to_outgrow_cache
+from sglang_accel_plugins.products.packed import PLANS, Shape
 from sglang_accel_plugins.versions import installed_versions
 
 TINYGEMM = Int4WeightOnlyConfig(
@@ -41,14 +41,14 @@ def print_row(rows: int, packed: list, plain: torch.nn.Module, int4: torch.nn.Mo
     first, arrivals = packed[0], new_arrivals(torch.device("cuda"))
     x = torch.randn(rows, first.depth, device="cuda", dtype=torch.bfloat16)
     product = torch.ops.sglang_accel.packed_product
-    ours = microseconds(lambda w: product(x, w.words, w.affine, w.bits, None, arrivals), packed)
+    ours = microseconds(lambda w: product(x, w.words, w.affine, 4, w.kind, None, arrivals), packed)
     cublas, tinygemm = (microseconds(lambda layer: layer(x), layers) for layers in (plain, int4))
     gemlite = [
         microseconds(functools.partial(kernel, x, bias=None, arrivals=arrivals), packed)
-        for kernel in candidates(rows)
-        if spell(kernel).startswith("gemlite") and kernel.fits(first, rows)
+        for kernel in CHOICES[rows]
+        if kernel.name.startswith("gemlite") and kernel.fits(first, rows)
     ]
-    chosen = spell(PLANS[Shape.of(first)][BUCKETS.index(rows)]).split()[0]
+    chosen = PLANS[Shape.of(first)][rows].name
     times = [f"{time:.1f}" for time in (ours, cublas, tinygemm)]
     cells = [f"{first.width}x{first.depth}", rows, chosen, *times]
     cells.append(f"{min(gemlite):.1f}" if gemlite else "-")

@@ -3,14 +3,14 @@
 import torch
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.gemlite.linear import PackedLinear
+from sglang_accel_plugins.gemlite.linear import GemliteLinear
 from sglang_accel_plugins.gemlite.scheme import Scheme
 from sglang_accel_plugins.kernels.packed import PackedWeight
 
 
 def random_weight(scheme: str, outputs: int, inputs: int) -> PackedWeight:
     layer = LinearLayer("", inputs, (outputs,), torch.bfloat16, torch.device("cuda"))
-    weight = PackedLinear(layer, Scheme.parse(scheme)).weight
+    weight = GemliteLinear(layer, Scheme.parse(scheme)).weight
     weight.words.view(torch.uint8).random_()
     scale, offset = weight.affine.unbind(-1)
     scale.uniform_(0.5, 1).mul_(0.1 / 2**weight.bits)

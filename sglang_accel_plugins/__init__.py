@@ -4,6 +4,7 @@ from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem, hookimpl
 from sglang_accel_plugins.layer_types import (
+    EncodedWeight,
     GateImplementation,
     GateLayer,
     LeftAlone,
@@ -22,6 +23,7 @@ from sglang_accel_plugins.settings import Option, Settings
 __all__ = [
     "AccelError",
     "Checkpoint",
+    "EncodedWeight",
     "EngineInfo",
     "GateImplementation",
     "GateLayer",

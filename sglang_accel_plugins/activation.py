@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
@@ -54,7 +54,16 @@ class Activation:
         return next((plugin.name for plugin in self._takers(*kinds)), None)
 
     def _takers(self, *kinds: type[Layer]) -> list[Plugin]:
-        return [p for p in self._plugins if any(p.implements(_HOOKS[kind][0]) for kind in kinds)]
+        """The plugin that serves the checkpoint does not also quantize what that left alone."""
+        return [
+            plugin
+            for plugin in self._plugins
+            if any(
+                plugin.implements(_HOOKS[kind][0])
+                for kind in kinds
+                if kind is not LinearLayer or plugin is not self._server
+            )
+        ]
 
     @property
     def linears(self) -> list[LinearImplementation]:
@@ -108,6 +117,11 @@ class Activation:
                 f"accel_stored_linear of the {self.serves_checkpoint} plugin returned {answer!r}."
             )
         return answer
+
+    def regroup(self, files: Sequence[str], tensors: Iterable[Any]) -> Iterable[Any]:
+        assert self._server is not None
+        answer = self._server.ask("accel_weights", files=files, tensors=tensors)
+        return tensors if answer is None else answer
 
     def keep_stored(self, linear: StoredLinear) -> None:
         self._taken[str(self.serves_checkpoint)].append(linear)

@@ -28,7 +28,11 @@ class Checkpoint:
     disagreements: tuple[str, ...] = ()
     """A sentence for each point on which the files differ."""
     not_served: str | None = None
-    """Why the plugin leaves this checkpoint to the host, if it does."""
+    """Why the plugin does not serve this checkpoint, if it does not."""
+    needs_plugin: bool = False
+    """Whether the host cannot read the format. It is then an error if the plugin steps aside."""
+    modules: tuple[tuple[str, str | None], ...] = ()
+    """Where the algorithm is set for each module: its name or pattern, and its algorithm."""
 
 
 @dataclass(frozen=True)

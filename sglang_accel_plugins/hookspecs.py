@@ -13,6 +13,7 @@ import pluggy
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.layer_types import (
+    EncodedWeight,
     GateImplementation,
     GateLayer,
     LeftAlone,
@@ -98,6 +99,13 @@ def accel_stored_linear(
     settings: Settings, engine: EngineInfo, layer: LinearLayer
 ) -> StoredLinear | None:
     """Take over a quantized layer of the checkpoint that turned the plugin on."""
+
+
+@hookspec
+def accel_weights(
+    files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
+) -> Iterable[tuple[str, torch.Tensor | EncodedWeight]] | None:
+    """For a checkpoint that `needs_plugin`: its named tensors, as a 16-bit one would name them."""
 
 
 @hookspec

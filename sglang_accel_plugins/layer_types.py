@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     import torch
 
+_SHARDS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
 
 @dataclass(frozen=True)
 class LinearLayer:
@@ -25,6 +27,14 @@ class LinearLayer:
     @property
     def outputs(self) -> int:
         return sum(self.shards)
+
+    @property
+    def shard_names(self) -> tuple[str, ...]:
+        """What most checkpoints call each shard."""
+        parent, dot, own = self.name.rpartition(".")
+        known = _SHARDS.get(own, ())
+        names = known if len(known) == len(self.shards) else (own,) * len(self.shards)
+        return tuple(parent + dot + name for name in names)
 
 
 @dataclass(frozen=True)
@@ -128,6 +138,23 @@ class StoredMatrix:
     """For each of those, its row in the weight."""
     first_column: int
 
+    def runs(self) -> list[tuple[int, int]]:
+        """The start and the stop of each stretch of consecutive `outputs`."""
+        pieces = self.outputs.tensor_split((self.outputs.diff() != 1).nonzero()[:, 0] + 1)
+        return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if len(piece)]
+
+
+class EncodedWeight(ABC):
+    """A matrix that a checkpoint holds in a form that only its plugin can read."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def decode(self) -> torch.Tensor:
+        """Its values, for a layer that the plugin does not get."""
+
 
 @dataclass(frozen=True)
 class StaticFp8:
@@ -150,18 +177,29 @@ Norm = Callable[
 
 
 class StoredLinear(LinearImplementation):
-    """A layer that the checkpoint holds already quantized. `load` gets the stored values."""
+    """A layer that the checkpoint holds already quantized.
 
-    scale_names: tuple[str, ...]
+    With FP8 weights, `load` gets the stored values and `load_scale` their scales. What
+    `accel_weights` has made goes to `load_encoded`, and `load` gets only updates in 16 bits.
+    """
+
+    scale_names: tuple[str, ...] = ()
     """The tensors that come with each weight. The host sees to it that none is missing."""
 
-    @abstractmethod
     def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
         """Take one of them, whole as on disk, or raise `AccelError`."""
+        raise NotImplementedError
+
+    def load_encoded(self, matrix: StoredMatrix, weight: EncodedWeight) -> None:
+        """Take this rank's part of a weight, now or in `complete`."""
+        raise NotImplementedError
+
+    def complete(self) -> None:
+        """Called once each shard has come, and again after each updated one."""
 
     @abstractmethod
     def fill_at_random(self) -> None:
-        """For `--load-format dummy`."""
+        """For `--load-format dummy`. A layer that then has no `stored_bytes` stays 16-bit."""
 
     def apply_shards(
         self, x: torch.Tensor, bias: torch.Tensor | None

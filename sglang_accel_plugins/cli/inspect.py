@@ -32,7 +32,9 @@ def examine(files: ModelFiles) -> dict[str, Any]:
         raise AccelError(f"{files.model} is a file. Name the folder that holds config.json.")
     plugin, checkpoint = manager.installed().describe(files) or (_HOST, _of_the_host(files))
     facts = asdict(checkpoint) | {"method": checkpoint.method or None}
-    return {"format": 1, **facts, "served_by": _HOST if checkpoint.not_served else plugin}
+    facts["modules"] = dict(checkpoint.modules)
+    otherwise = None if checkpoint.needs_plugin else _HOST
+    return {"format": 1, **facts, "served_by": otherwise if checkpoint.not_served else plugin}
 
 
 def _of_the_host(files: ModelFiles) -> Checkpoint:
@@ -55,17 +57,25 @@ def _of_the_host(files: ModelFiles) -> Checkpoint:
 def _lines(facts: dict[str, Any]) -> list[str]:
     if not facts["method"]:
         return ["Not quantized. SGLang serves it, and a plugin can quantize it on load."]
-    excluded = facts["excluded"]
-    more = f" and {len(excluded) - _SHOWN} more" if len(excluded) > _SHOWN else ""
-    why_not = facts["not_served"]
+    modules = [f"{name}: {own or 'none'}" for name, own in facts["modules"].items()]
+    why_not, otherwise = (
+        facts["not_served"],
+        "SGLang's own code" if facts["served_by"] else "nobody",
+    )
     rows = {
         "Method": facts["method"],
         "Producer": facts["producer"],
-        "Algorithm": facts["algorithm"] or "none",
+        "Algorithm": facts["algorithm"] or ("unknown" if facts["needs_plugin"] else "none"),
         "Group size": facts["group_size"],
         "KV cache": facts["kv_cache"] or "not quantized",
-        "Excluded": ", ".join(excluded[:_SHOWN]) + more,
-        "Served by": f"SGLang's own code: {why_not}" if why_not else f"{facts['served_by']} plugin",
+        "Modules": _some(modules),
+        "Excluded": _some(facts["excluded"]),
+        "Served by": f"{otherwise}: {why_not}" if why_not else f"{facts['served_by']} plugin",
     }
     lines = [f"{label + ':':12}{value}" for label, value in rows.items() if value]
     return lines + [f"Warning: {sentence}" for sentence in facts["disagreements"]]
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + more

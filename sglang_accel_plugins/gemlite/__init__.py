@@ -64,13 +64,13 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 
 @hookimpl
 def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation | LeftAlone:
-    from sglang_accel_plugins.gemlite.linear import PackedLinear
+    from sglang_accel_plugins.gemlite.linear import GemliteLinear
 
     if layer.inputs < SMALLEST_GROUP or not layer.outputs:
         return LeftAlone("narrower than one group")
     if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
         return LeftAlone("the model keeps it in 32 bits")
-    return PackedLinear(layer, _scheme(settings))
+    return GemliteLinear(layer, _scheme(settings))
 
 
 @hookimpl

@@ -6,7 +6,7 @@ them, every partial sum would be rounded to 16 bits.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton.language as tl
@@ -75,6 +75,8 @@ def _finish(out: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) ->
 class GemliteGemv:
     """gemlite's GEMV_REVSPLITK, for one row."""
 
+    name: ClassVar[str] = "gemlite-gemv"
+
     width: int
     depth: int
     warps: int
@@ -110,6 +112,8 @@ class GemliteGemv:
 @dataclass(frozen=True)
 class GemliteGemm:
     """gemlite's GEMM_SPLITK."""
+
+    name: ClassVar[str] = "gemlite-gemm"
 
     rows: int
     width: int

@@ -48,10 +48,20 @@ def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any
             settings = replace(settings, checkpoint=_describe(settings, model_config))
             flags.change_settings(server_args, settings)
         checkpoint = settings.checkpoint
-        if checkpoint and checkpoint.method == "modelopt" and not checkpoint.not_served:
+        if checkpoint and checkpoint.not_served and checkpoint.needs_plugin:
+            raise AccelError(
+                f"Cannot serve this {checkpoint.method} checkpoint: {checkpoint.not_served}."
+            )
+        known = checkpoint and (checkpoint.needs_plugin or checkpoint.method == "modelopt")
+        if checkpoint and known and not checkpoint.not_served:
             model_config._accel_checkpoint = checkpoint
-    if not served_checkpoint(model_config):
+    if not (served := served_checkpoint(model_config)):
         return original(model_config)
+    if served.needs_plugin:  # To the host, it is a 16-bit model.
+        model_config.quantization = None
+        for config in (model_config.hf_config, model_config.hf_text_config):
+            vars(config).pop("quantization_config", None)
+        return None
     # To the host, every variant is plain FP8: the one that it knows.
     if isinstance(block := getattr(model_config.hf_config, "quantization_config", None), dict):
         block["quant_method"] = _HOSTS_NAME
@@ -77,6 +87,7 @@ def _describe(settings: Settings, model_config: Any) -> Checkpoint | None:
             logger.warning("This is no ModelOpt checkpoint, so it is left to SGLang's own code.")
         return None
     checkpoint = found[1]
-    if not checkpoint.not_served and asked not in (None, checkpoint.method, _HOSTS_NAME):
+    fitting = (None, checkpoint.method, None if checkpoint.needs_plugin else _HOSTS_NAME)
+    if not checkpoint.not_served and asked not in fitting:
         return replace(checkpoint, not_served=f"--quantization asks for {asked}")
     return checkpoint

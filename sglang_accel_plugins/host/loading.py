@@ -15,7 +15,8 @@ from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.host import flags, layers, overlap, preflight, rowwise, seams
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.staging import Staging
-from sglang_accel_plugins.host.stored_model import StoredModel
+from sglang_accel_plugins.host.stored import StoredMethod
+from sglang_accel_plugins.host.stored_model import EncodedModel, Fp8Model, StoredModel
 from sglang_accel_plugins.layer_types import LinearLayer
 from sglang_accel_plugins.overlap_types import ParallelModel
 from sglang_accel_plugins.report import Report, describe
@@ -27,6 +28,8 @@ def install() -> None:
     seams.LOAD_MODEL.wrap(_load_model)
     seams.BUILD_MODEL.wrap(_build_model)
     seams.NEW_LINEAR.wrap(_new_linear)
+    seams.FIND_WEIGHTS.wrap(_find_weights)
+    seams.READ_WEIGHTS.wrap(_read_weights)
     seams.SIZE_KV_CACHE.wrap(_size_kv_cache)
 
 
@@ -37,7 +40,9 @@ class Load:
     finished: "Load | None" = None
 
     def __init__(self, activation: Activation, checkpoint: Checkpoint | None) -> None:
-        self.activation, self._checkpoint = activation, checkpoint
+        self.activation = activation
+        self._checkpoint = checkpoint if activation.serves_checkpoint else None
+        self.is_encoded = bool(self._checkpoint and self._checkpoint.needs_plugin)
         self.report: Report = {}
         self.memory: dict[str, int | None] = {}
         self.stored: StoredModel | None = None
@@ -49,8 +54,10 @@ class Load:
         """Done once the model is built, since some models give a layer a loader of their own."""
         if plugin := self.activation.replaces(ParallelModel):
             self.overlapped = overlap.OverlappedDecoder(plugin, model)
-        if self._checkpoint and self.activation.serves_checkpoint:
-            self.stored = StoredModel(model, self.activation, bool(self._checkpoint.kv_cache))
+        if self.is_encoded:
+            self.stored = EncodedModel(model, self.activation)
+        elif self._checkpoint:
+            self.stored = Fp8Model(model, self.activation, bool(self._checkpoint.kv_cache))
         if self.activation.replaces(*rowwise.KINDS):
             rowwise.check_has_some(model, self.activation)
         if not self.activation.replaces(LinearLayer):
@@ -97,7 +104,7 @@ class Load:
         self.memory = {"weight_bytes": hosts + stored, "load_peak_bytes": peak}
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
-        if self.stored and (name := self.activation.serves_checkpoint):
+        if isinstance(self.stored, Fp8Model) and (name := self.activation.serves_checkpoint):
             cache = {"kv_cache": str(dtype).removeprefix("torch.")}
             self.report[name] |= cache | {"kv_scales": self.stored.kv_scales.fit_to(dtype)}
         for line in describe(self.report):
@@ -137,13 +144,33 @@ def _new_linear(
     original: Callable[..., None], layer: Any, *arguments: Any, **keywords: Any
 ) -> None:
     original(layer, *arguments, **keywords)
-    if (load := Load.under_way) and load.activation.replaces(LinearLayer):
-        given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
-        name = given.get("prefix", "")
-        if reason := layers.reason_to_withhold(layer, name):
-            load.activation.withhold(LinearLayer, reason)
-        else:
-            layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
+    load = Load.under_way
+    if not load or not (load.is_encoded or load.activation.replaces(LinearLayer)):
+        return
+    given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
+    name = given.get("prefix", "")
+    if reason := layers.reason_to_withhold(layer, name):
+        load.activation.withhold(LinearLayer, reason)
+    elif load.is_encoded:
+        layer.quant_method = StoredMethod(None)
+    else:
+        layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
+
+
+def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
+    found = original(loader, *rest, **keywords)
+    _, loader._accel_files, _ = found
+    return found
+
+
+def _read_weights(original: Callable[..., Any], loader: Any, source: Any, **keywords: Any) -> Any:
+    """Updates from disk come this way too."""
+    tensors = original(loader, source, **keywords)  # It reads nothing until it is iterated.
+    load = Load.under_way or Load.finished
+    is_draft = getattr(source.model_config, "is_draft_model", False)
+    if load and isinstance(load.stored, EncodedModel) and not is_draft:
+        return load.stored.read(loader._accel_files, tensors)
+    return tensors
 
 
 def _size_kv_cache(

@@ -9,7 +9,7 @@ from typing import Any
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
-from sglang_accel_plugins.host import flags, overlap_modes, seams
+from sglang_accel_plugins.host import detection, flags, overlap_modes, seams
 from sglang_accel_plugins.versions import installed_version
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ _LOAD_FORMATS = (
     "runai_streamer",
     "dummy",
 )
+# Of those, the ones that `accel_weights` gets to see.
+_ENCODED_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "dummy")
 # Host settings that move or share a layer's weight, each with the test for being on.
 _NEED_HOST_WEIGHTS: dict[str, Callable[[Any], bool]] = {
     "cpu_offload_gb": lambda value: value > 0,
@@ -42,10 +44,12 @@ def install() -> None:
 def engine_info(server_args: Any, model_config: Any) -> EngineInfo:
     resolved = seams.RESOLVED_ARGS.get()(server_args)
     stored = getattr(model_config.hf_config, "quantization_config", None)
+    served = detection.served_checkpoint(model_config)
+    unknown = served.method if served else "an unnamed method" if stored else None
     return EngineInfo(
         device=resolved.device,
         dtype=model_config.dtype,
-        quantization=model_config.quantization or ("an unnamed method" if stored else None),
+        quantization=model_config.quantization or unknown,
         deterministic=resolved.enable_deterministic_inference,
         most_tokens=_most_tokens(resolved),
     )
@@ -79,14 +83,19 @@ def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
 
 def _check(plugin: manager.Plugin, server_args: Any) -> None:
     engine = engine_info(server_args, seams.MODEL_CONFIG.get()(server_args))
-    plugin.check(flags.settings_of(server_args), engine)
+    settings = flags.settings_of(server_args)
+    plugin.check(settings, engine)
     resolved = seams.RESOLVED_ARGS.get()(server_args)
-    if plugin.implements("accel_linear") or plugin.implements("accel_stored_linear"):
-        _check_weights_reach(plugin.name, resolved)
+    stored = settings.checkpoint if plugin.implements("accel_stored_linear") else None
+    if stored or plugin.implements("accel_linear"):
+        formats = _ENCODED_FORMATS if stored and stored.needs_plugin else _LOAD_FORMATS
+        _check_weights_reach(plugin.name, resolved, formats)
     if plugin.implements("accel_overlap"):
         overlap_modes.check(plugin.name, resolved)
-    if plugin.implements("accel_stored_linear") and resolved.enable_lora:
-        raise AccelError(f"The {plugin.name} plugin does not serve LoRA adapters.")
+    if stored and resolved.enable_lora:
+        raise AccelError(
+            f"The {plugin.name} plugin does not serve LoRA adapters on a quantized checkpoint."
+        )
 
 
 def _check_or_step_aside(plugin: manager.Plugin, server_args: Any) -> None:
@@ -94,6 +103,8 @@ def _check_or_step_aside(plugin: manager.Plugin, server_args: Any) -> None:
     try:
         _check(plugin, server_args)
     except AccelError as error:
+        if (checkpoint := flags.settings_of(server_args).checkpoint) and checkpoint.needs_plugin:
+            raise
         logger.warning("The checkpoint is left to SGLang's own code. %s", error)
         flags.change_settings(server_args, replace(flags.settings_of(server_args), checkpoint=None))
     else:
@@ -130,11 +141,11 @@ def _replace_torch_native_llama(server_args: Any) -> None:
     )
 
 
-def _check_weights_reach(plugin: str, resolved: Any) -> None:
-    if resolved.load_format not in _LOAD_FORMATS:
+def _check_weights_reach(plugin: str, resolved: Any, formats: tuple[str, ...]) -> None:
+    if resolved.load_format not in formats:
         raise AccelError(
             f"The {plugin} plugin cannot convert weights from --load-format "
-            f"{resolved.load_format}. Use one of: {', '.join(_LOAD_FORMATS)}."
+            f"{resolved.load_format}. Use one of: {', '.join(formats)}."
         )
     for field, is_on in _NEED_HOST_WEIGHTS.items():
         if is_on(getattr(resolved, field)):

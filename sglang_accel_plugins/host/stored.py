@@ -24,7 +24,9 @@ class StoredMethod(LinearMethodBase):  # type: ignore[misc]
 
     implementation: StoredLinear
 
-    def __init__(self) -> None:
+    def __init__(self, stored_type: torch.dtype | None = torch.float8_e4m3fn) -> None:
+        """`stored_type` is what the host's code is told of the weight. None is the model's type."""
+        self._stored_type = stored_type
         self.unquantized: dict[int, torch.Tensor] = {}
         """Shards that came in 16 bits, by their first output."""
         self.is_only_split = False
@@ -41,7 +43,7 @@ class StoredMethod(LinearMethodBase):  # type: ignore[misc]
     ) -> None:
         self._sizes = (input_size_per_partition, output_partition_sizes, input_size, output_size)
         self._dtype = params_dtype
-        nothing = torch.empty(0, dtype=torch.float8_e4m3fn)
+        nothing = torch.empty(0, dtype=self._stored_type or params_dtype)
         layer.weight = self.placeholder = torch.nn.Parameter(nothing, requires_grad=False)
         vars(layer.weight).update(attributes, input_dim=1, output_dim=0)
 

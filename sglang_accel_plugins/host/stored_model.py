@@ -1,61 +1,71 @@
 """The loading of a model whose checkpoint a plugin serves."""
 
+import functools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.host import fusion, layers, seams
+from sglang_accel_plugins.host.encoded import EncodedIntake, EncodedTensor
+from sglang_accel_plugins.host.fp8_intake import Fp8Intake
 from sglang_accel_plugins.host.intake import Intake, refuse_quantized
 from sglang_accel_plugins.host.kv_scales import KvScales
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.stored import StoredMethod
+from sglang_accel_plugins.layer_types import EncodedWeight
+
+logger = logging.getLogger(__name__)
 
 _UNQUANTIZED = "16-bit in the checkpoint"
+Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
-class StoredModel:
+class StoredModel(ABC):
     """Made once the model is built, since some models give a layer a loader of their own."""
 
-    def __init__(self, model: torch.nn.Module, activation: Activation, kv_cache: bool) -> None:
+    intake: type[Intake]
+
+    def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
         self._model, self._activation = model, activation
         self._intakes: list[tuple[Any, Intake]] = []
-        attention = {n: m for n, m in model.named_modules() if isinstance(m, seams.ATTENTION.get())}
-        self.kv_scales = KvScales(
-            attention if kv_cache else {}, lambda: seams.KV_METHOD.get()(None)
-        )
         for name, module in model.named_modules():
             self._prepare(name, module)
 
+    @abstractmethod
+    def _leave(self, name: str, module: Any) -> None:
+        """For each module that does not have our method."""
+
+    @abstractmethod
+    def finish(self, dummy: bool, resolved: Any) -> dict[str, int]:
+        """Returns keys for the report."""
+
     def _prepare(self, name: str, module: Any) -> None:
         method = getattr(module, "quant_method", None)
-        if isinstance(method, StoredMethod) and module.weight is not method.placeholder:
+        if not isinstance(method, StoredMethod):
+            self._leave(name, module)
+        elif module.weight is not method.placeholder:
             module.quant_method = seams.PLAIN_METHOD.get()()  # A head that shares the embedding.
             self._activation.leave_stored(_UNQUANTIZED)
-        elif isinstance(method, StoredMethod):
+        else:
             layer = method.describe(name)
             method.implementation = self._activation.new_stored(layer)
-            intake = Intake(module, layer, method.implementation, method.unquantized)
+            intake = self.intake(module, layer, method.implementation, method.unquantized)
             if layers.ignores_own_keys_and_values(self._model, name):
                 intake.do_without(layer.shards[0])
             self._intakes.append((module, intake))
-        elif isinstance(method, seams.PLAIN_METHOD.get() | PluginMethod):
-            if not isinstance(method, PluginMethod):
-                refuse_quantized(name, module.weight)
-            self._activation.leave_stored(_UNQUANTIZED)
-        elif method is not None and (kind := layers.kind_to_leave_quantized(module, name)):
-            self._activation.leave_stored(f"{kind} are left to SGLang")
 
-    def finish(self, dummy: bool, resolved: Any) -> dict[str, int]:
-        """Returns what was fused, for the report."""
-        self.kv_scales.check_loaded()
+    def _settle_layers(self, dummy: bool, why_not: str) -> None:
         for module, intake in self._intakes:
             method = module.quant_method
             if dummy:
                 method.implementation.fill_at_random()
             else:
                 intake.check_loaded()
-            if dummy or intake.is_quantized:
+            if method.implementation.stored_bytes if dummy else intake.is_quantized:
                 intake.serving = True
                 self._activation.keep_stored(method.implementation)
                 if method.unquantized:
@@ -67,6 +77,67 @@ class StoredModel:
                 intake.remove_scales()
                 method.hand_back(module, intake.host_loader)
                 refuse_quantized(method.name, module.weight)
-                self._activation.leave_stored(_UNQUANTIZED)
+                self._activation.leave_stored(why_not)
         self._intakes.clear()
+
+
+class Fp8Model(StoredModel):
+    """The host has built it as plain ModelOpt FP8."""
+
+    intake = Fp8Intake
+
+    def __init__(self, model: torch.nn.Module, activation: Activation, kv_cache: bool) -> None:
+        attention = {n: m for n, m in model.named_modules() if isinstance(m, seams.ATTENTION.get())}
+        self.kv_scales = KvScales(
+            attention if kv_cache else {}, lambda: seams.KV_METHOD.get()(None)
+        )
+        super().__init__(model, activation)
+
+    def _leave(self, name: str, module: Any) -> None:
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, seams.PLAIN_METHOD.get() | PluginMethod):
+            if not isinstance(method, PluginMethod):
+                refuse_quantized(name, module.weight)
+            self._activation.leave_stored(_UNQUANTIZED)
+        elif method is not None and (kind := layers.kind_to_leave_quantized(module, name)):
+            self._activation.leave_stored(f"{kind} are left to SGLang")
+
+    def finish(self, dummy: bool, resolved: Any) -> dict[str, int]:
+        self.kv_scales.check_loaded()
+        self._settle_layers(dummy, _UNQUANTIZED)
         return fusion.fuse(self._model, resolved)
+
+
+class EncodedModel(StoredModel):
+    """The host has built it as a 16-bit model."""
+
+    intake = EncodedIntake
+
+    def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
+        super().__init__(model, activation)
+        self._decoded: set[str] = set()
+        for reason in layers.other_weights(model):
+            activation.leave_stored(reason)
+
+    def _leave(self, name: str, module: Any) -> None:
+        if isinstance(module, seams.LINEAR.get()):
+            self._activation.leave_stored(layers.reason_to_withhold(module, name) or _UNQUANTIZED)
+
+    def read(self, files: Sequence[str], tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        dtype = self._activation.engine.dtype
+        for name, value in self._activation.regroup(files, tensors):
+            if isinstance(value, EncodedWeight):
+                value = EncodedTensor(value, dtype, functools.partial(self._decoded.add, name))
+            yield name, value
+
+    def finish(self, dummy: bool, resolved: Any) -> dict[str, int]:
+        self._settle_layers(dummy, "came in 16 bits")
+        if self._decoded:
+            logger.warning(
+                "%d quantized weights, such as %s, are decoded to 16 bits: SGLang uses them in a "
+                "way that the %s plugin cannot take over.",
+                len(self._decoded),
+                min(self._decoded),
+                self._activation.serves_checkpoint,
+            )
+        return {"decoded": len(self._decoded)}

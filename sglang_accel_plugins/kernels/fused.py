@@ -1,10 +1,12 @@
 """The product for few rows, where reading the weights is the cost: one fused kernel."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import triton
 
+from sglang_accel_plugins.kernels.early import early_start
 from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
 from sglang_accel_plugins.kernels.packed import PackedWeight, depth_multiple
 
@@ -20,8 +22,8 @@ def new_arrivals(device: torch.device) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Fused:
-    """One way to launch the fused kernel. `splits` programs share each output tile."""
+class Tiled:
+    """One way to launch a kernel that unpacks as it multiplies."""
 
     rows: int
     width: int
@@ -29,19 +31,29 @@ class Fused:
     warps: int
     stages: int
     splits: int
+    """How many programs share each output tile."""
 
     def tiles(self, weight: PackedWeight, rows: int) -> tuple[int, int]:
         return -(-rows // self.rows), -(-weight.width // self.width)
 
-    def fits(self, weight: PackedWeight, rows: int) -> bool:
+    def can_share(self, weight: PackedWeight, rows: int) -> bool:
+        """Whether the counters suffice, and the offsets of the sums fit 32 bits."""
         down, across = self.tiles(weight, rows)
+        counted = self.splits == 1 or down * across <= MAX_SHARED_TILES
+        return counted and rows * self.splits * weight.width < 1 << 31
+
+
+class Fused(Tiled):
+    name: ClassVar[str] = "fused"
+    early: ClassVar[bool] = False
+
+    def fits(self, weight: PackedWeight, rows: int) -> bool:
         return (
             weight.depth % self.depth == 0
             and self.depth % depth_multiple(weight.bits) == 0
             and self.splits <= weight.depth // self.depth
-            and (self.splits == 1 or down * across <= MAX_SHARED_TILES)
-            # The kernel's offsets have 32 bits.
-            and max(weight.words.numel(), rows * self.splits * weight.width) < 1 << 31
+            and weight.words.numel() < 1 << 31
+            and self.can_share(weight, rows)
         )
 
     def __call__(
@@ -71,11 +83,20 @@ class Fused:
             steps,
             int(bias is not None),
             BITS=weight.bits,
+            KIND=weight.kind,
             GROUP=weight.kernel_group,
             TILE_ROWS=self.rows,
             TILE_WIDTH=self.width,
             TILE_DEPTH=self.depth,
             STAGES=self.stages,
             num_warps=self.warps,
+            **early_start(allowed=self.early),
         )
         return out
+
+
+class EarlyFused(Fused):
+    """It fetches its first weights while the kernel before it ends."""
+
+    name = "fused-early"
+    early = True

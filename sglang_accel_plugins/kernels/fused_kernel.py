@@ -12,7 +12,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Its name in Triton 3.6.
+from sglang_accel_plugins.kernels.packed_steps import (
+    barrier,
+    let_next_kernel_start,
+    store_sum,
+    wait_for_earlier_kernel,
+    weight_pairs,
+)
 
 
 @gluon.constexpr_function
@@ -56,34 +62,11 @@ def _load_words(tile: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _halves(pairs: gl.tensor, dtype: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    low = pairs.to(gl.int16).to(dtype, bitcast=True)
-    return low, (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
-
-
-@gluon.jit
-def _codes(words: gl.tensor, BITS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
-    """The lowest code of each half of a word, as two floats along a new last axis."""
-    mask: gl.constexpr = (1 << BITS) - 1
-    if BITS == 8 and dtype == gl.bfloat16:  # Seven bits of mantissa cannot take the short cut.
-        codes = gl.join(words & mask, (words >> 16) & mask) | 0x4B000000
-        codes = (codes.to(gl.float32, bitcast=True) - 8388608.0).to(dtype)
-    else:
-        # With these exponents the last place is worth one, so OR-ing a code in adds it.
-        base: gl.constexpr = 1024.0 if dtype == gl.float16 else 128.0
-        exponents: gl.constexpr = 0x64006400 if dtype == gl.float16 else 0x43004300
-        and_or: gl.constexpr = f"lop3.b32 $0, $1, {mask * 0x10001}, {exponents}, 0xEA;"
-        pairs = gl.inline_asm_elementwise(and_or, "=r,r", [words], gl.int32, True, 1)
-        low, high = _halves(pairs, dtype)
-        codes = gl.join(low, high) - base
-    return codes
-
-
-@gluon.jit
 def _weight_operand(
     word_tile: gl.shared_memory_descriptor,
     affine_tile: gl.shared_memory_descriptor,
     BITS: gl.constexpr,
+    KIND: gl.constexpr,
     dtype: gl.constexpr,
 ) -> gl.tensor:
     """Unpack to [output column, input column], both in the order that `mma` holds them."""
@@ -99,8 +82,7 @@ def _weight_operand(
     affine = affine_tile.load(gl.SliceLayout(1, gl.SliceLayout(3, layout)))[:, None, :, None]
     pair = gl.arange(0, pairs, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, layout))))
     words, affine = gl.broadcast(words >> (pair * BITS)[None, :][:, None, :][:, :, None, :], affine)
-    scale, offset = _halves(affine, dtype)
-    weights = gl.fma(_codes(words, BITS, dtype), gl.join(scale, scale), gl.join(offset, offset))
+    weights = weight_pairs(words, affine, BITS, KIND, dtype)
 
     weights = weights.reshape(count // 4, 4, columns // (32 * warps), warps, 8, 2, 2, pairs, 2)
     return weights.permute(2, 5, 3, 6, 4, 0, 7, 1, 8).reshape(columns, count * 2 * pairs)
@@ -135,17 +117,15 @@ def fused_kernel(
     steps: gl.tensor,
     has_bias: gl.tensor,
     BITS: gl.constexpr,
+    KIND: gl.constexpr,
     GROUP: gl.constexpr,
     TILE_ROWS: gl.constexpr,
     TILE_WIDTH: gl.constexpr,
     TILE_DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
+    EARLY: gl.constexpr,
 ) -> None:
-    """One tile of the output, summed over `steps` tiles of the depth.
-
-    Where several programs share an output tile, each stores its part in fp32 and the last one
-    to arrive adds them up in a fixed order. So there is one launch, and results are repeatable.
-    """
+    """One tile of the output, summed over `steps` tiles of the depth."""
     dtype: gl.constexpr = x_ptr.dtype.element_ty
     word: gl.constexpr = words_ptr.dtype.element_ty
     warps: gl.constexpr = gl.num_warps()
@@ -155,12 +135,9 @@ def fused_kernel(
 
     first_row = gl.program_id(0) * TILE_ROWS
     first_column = gl.program_id(1) * TILE_WIDTH
-    split = gl.program_id(2)
-    first_step = split * steps
+    first_step = gl.program_id(2) * steps
     steps = gl.minimum(steps, depth // TILE_DEPTH - first_step)
     x_ptr += first_row * depth
-    out_ptr += first_row * width
-    partial_ptr += first_row * width
     words_ptr += first_column
     affine_ptr += first_column
 
@@ -200,6 +177,8 @@ def fused_kernel(
                 tile_groups,
                 width - first_column,
             )
+            if EARLY and ahead == 0:  # The first weights come while the kernel before this ends.
+                wait_for_earlier_kernel()
             _start_copy(
                 x_tiles.index(stage), x_ptr + at * TILE_DEPTH, depth, rows - first_row, TILE_DEPTH
             )
@@ -207,7 +186,7 @@ def fused_kernel(
         if step >= 0:
             stage = step % STAGES
             weights = _weight_operand(
-                word_tiles.index(stage), affine_tiles.index(stage), BITS, dtype
+                word_tiles.index(stage), affine_tiles.index(stage), BITS, KIND, dtype
             )
             x = _input_operand(x_tiles.index(stage), BITS)
             total = mma_v2(
@@ -215,32 +194,10 @@ def fused_kernel(
                 gl.convert_layout(x, gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
                 total,
             )
+    if EARLY:
+        let_next_kernel_start()
 
     total = total.reshape(TILE_WIDTH // (32 * warps), 2, warps, 2, 8, TILE_ROWS)
     total = total.permute(5, 0, 2, 4, 1, 3).reshape(TILE_ROWS, TILE_WIDTH)
-    layout: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [1, warps], [1, 0])
-    total = gl.convert_layout(total, layout)
-    row = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, layout))[:, None]
-    column = first_column + gl.arange(0, TILE_WIDTH, gl.SliceLayout(0, layout))[None, :]
-    place = row * width + column
-    inside = (row < rows - first_row) & (column < width)
-
-    splits = gl.num_programs(2)
-    last = splits == 1
-    if splits > 1:
-        gl.store(partial_ptr + split * rows * width + place, total, inside)
-        barrier()
-        arrivals_ptr += gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
-        last = gl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1
-        if last:
-            gl.store(arrivals_ptr, 0)
-            total = gl.zeros_like(total)
-            batch: gl.constexpr = max(1, 2048 * warps // (TILE_ROWS * TILE_WIDTH))
-            for first in range(0, splits, batch):
-                for i in gl.static_range(batch):
-                    part = partial_ptr + (first + i) * rows * width + place
-                    total += gl.load(part, inside & (first + i < splits), 0.0, cache_modifier=".cg")
-    if last:
-        if has_bias:
-            total += gl.load(bias_ptr + column, column < width).to(gl.float32)
-        gl.store(out_ptr + place, total.to(dtype), inside)
+    total = gl.convert_layout(total, gl.BlockedLayout([1, 4], [4, 8], [1, warps], [1, 0]))
+    store_sum(total, out_ptr, bias_ptr, partial_ptr, arrivals_ptr, rows, width, has_bias)

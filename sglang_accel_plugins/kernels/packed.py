@@ -8,6 +8,7 @@ import torch.nn.functional as F
 WORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 # Rows of `words` and `affine` must start on 16-byte boundaries, even with one-byte words.
 WIDTH_MULTIPLE = 16
+FP8_UNIT = 256
 _REFERENCE_SLAB = 1 << 24  # weights that the reference unpacks at a time
 
 
@@ -18,13 +19,16 @@ def depth_multiple(bits: int) -> int:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A matrix from `depth` inputs to `width` outputs: weight = code * scale + offset."""
+    """A matrix from `depth` inputs to `width` outputs: weight = value * scale + offset."""
 
     words: torch.Tensor
     """[depth * bits / packing, width]. Consecutive inputs share a word, low bits first."""
     affine: torch.Tensor
     """[groups, width, 2]: the scale and offset of each group of consecutive inputs."""
     bits: int
+    kind: str = "plain"
+    """A code's value: "plain" is the number itself, and "centered" has half its range taken off.
+    "fp8" is e4m3 divided by FP8_UNIT, which keeps small scales out of fp16's subnormal range."""
 
     @property
     def packing(self) -> int:
@@ -48,7 +52,7 @@ class PackedWeight:
         return self.group if self.affine.shape[0] > 1 else 1 << 30
 
     def clone(self) -> "PackedWeight":
-        return PackedWeight(self.words.clone(), self.affine.clone(), self.bits)
+        return PackedWeight(self.words.clone(), self.affine.clone(), self.bits, self.kind)
 
 
 def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
@@ -58,13 +62,19 @@ def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
     return fields.sum(2).to(WORD_TYPES[packing]).T.contiguous()
 
 
+def _values(codes: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    if weight.kind == "fp8":
+        return codes.to(torch.uint8).view(torch.float8_e4m3fn).float().div_(FP8_UNIT)
+    return codes.float().sub_(1 << weight.bits - 1) if weight.kind == "centered" else codes.float()
+
+
 def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tensor:
     """The [depth, width] matrix that `weight` stands for, in the type of its scales."""
     words = weight.words[:, None, columns]
     shifts = torch.arange(0, weight.packing, weight.bits, dtype=words.dtype, device=words.device)
     codes = (words >> shifts[:, None]).bitwise_and_((1 << weight.bits) - 1)
     scale, offset = weight.affine[:, None, columns].float().unbind(-1)
-    grouped = codes.reshape(len(scale), weight.group, -1).float()
+    grouped = _values(codes.reshape(len(scale), weight.group, -1), weight)
     values = grouped.mul_(scale.contiguous()).add_(offset.contiguous())
     return values.flatten(0, 1).to(weight.affine.dtype)
 

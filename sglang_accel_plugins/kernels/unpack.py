@@ -1,6 +1,7 @@
 """The product for many rows, where arithmetic is the cost: unpack to 16 bits, then cuBLAS."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import triton
@@ -19,6 +20,8 @@ def scratch_bytes(weight: PackedWeight) -> int:
 @dataclass(frozen=True)
 class Unpack:
     """One way to unpack: the kernel's tile."""
+
+    name: ClassVar[str] = "unpack"
 
     width: int
     depth: int
@@ -50,6 +53,7 @@ class Unpack:
                 weight.width,
                 depth,
                 BITS=weight.bits,
+                KIND=weight.kind,
                 GROUP=weight.kernel_group,
                 TILE_WIDTH=self.width,
                 TILE_DEPTH=self.depth,

@@ -13,6 +13,7 @@ def unpack_kernel(
     width: tl.tensor,
     depth: tl.tensor,
     BITS: tl.constexpr,
+    KIND: tl.constexpr,
     GROUP: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
@@ -31,8 +32,12 @@ def unpack_kernel(
     offset = (affine >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
 
     codes = (words[:, :, None] >> (tl.arange(0, per_word) * BITS)) & ((1 << BITS) - 1)
-    # At 2**23 the last place of a float is worth one. This is faster than a conversion.
-    codes = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    if KIND == "fp8":  # With the sign and the rest in their places, fp16 reads a 256th of it.
+        codes = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16)
+        codes = codes.to(tl.float16, bitcast=True).to(tl.float32)
+    else:  # At 2**23 the last place of a float is worth one. This is faster than a conversion.
+        middle: tl.constexpr = 1 << (BITS - 1) if KIND == "centered" else 0
+        codes = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + middle)
     weights = (codes * scale + offset).to(dtype).reshape(TILE_WIDTH, TILE_DEPTH)
 
     at = tl.program_id(0) * TILE_DEPTH + tl.arange(0, TILE_DEPTH)[None, :]

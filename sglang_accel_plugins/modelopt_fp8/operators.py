@@ -3,23 +3,21 @@
 The kernel is chosen inside, so that torch.compile sees one graph for all row counts.
 """
 
-import bisect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sglang_accel_plugins.kernels.fp8 import inputs
-from sglang_accel_plugins.kernels.fp8.products import lacks_kernel, new_arrivals, shard_products
+from sglang_accel_plugins.kernels.fp8.products import new_arrivals, shard_products
 from sglang_accel_plugins.kernels.fp8.reference import FP8, Fp8Weight, Product
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.operators import register
-from sglang_accel_plugins.modelopt_fp8.plans import BUCKETS, STAND_IN, Plan, Shape
+from sglang_accel_plugins.products.eight_bit import multiply
 
-__all__ = ["PLANS", "new_arrivals", "shards_of"]
+__all__ = ["new_arrivals", "shards_of"]
 
 _FEWEST_ROWS_FOR_SHARDS = 512
-PLANS: dict[Shape, Plan] = {}  # Filled in warm-up, and never after it.
 
 
 def _product(
@@ -47,16 +45,7 @@ def _product(
     elif len(x) and scale is not None and x.dtype != FP8:
         x = inputs.quantize(dense(x), scale)
     bias = None if bias is None else dense(bias.to(dtype))
-    call = Product(dense(x), scale, weight, bias, dtype, gated_scale)
-    if not len(x):
-        return call.new_result()
-    kernel = PLANS[Shape.of(call)][bisect.bisect_left(BUCKETS, min(len(x), BUCKETS[-1]))]
-    try:
-        return kernel(call, arrivals)
-    except RuntimeError as error:
-        if not lacks_kernel(error):
-            raise
-        return STAND_IN(call, arrivals)
+    return multiply(Product(dense(x), scale, weight, bias, dtype, gated_scale), arrivals)
 
 
 def shards_of(call: Product, shards: Sequence[int]) -> list[torch.Tensor] | None:

@@ -1,4 +1,4 @@
-"""Give every shape of the model a proven plan, before the server is ready."""
+"""Plans for the plugin's layers, and a check of the kernels that make their inputs."""
 
 import functools
 from collections import defaultdict
@@ -6,49 +6,77 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from sglang_accel_plugins import AccelError, environment
-from sglang_accel_plugins.kernels.fp8.inputs import MOST_EARLY_ROWS
+from sglang_accel_plugins import AccelError
+from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
+from sglang_accel_plugins.kernels.fp8 import inputs, reference
+from sglang_accel_plugins.kernels.fp8.reference import Product
+from sglang_accel_plugins.modelopt_fp8.config import PER_TOKEN
 from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
-from sglang_accel_plugins.modelopt_fp8.operators import PLANS
-from sglang_accel_plugins.modelopt_fp8.plans import Shape, read_plan, write_plan
-from sglang_accel_plugins.modelopt_fp8.tuning import Bench, prove_inputs, sample_call
-from sglang_accel_plugins.tuning_cache import TuningCache
-from sglang_accel_plugins.versions import installed_versions
+from sglang_accel_plugins.modelopt_fp8.operators import shards_of
+from sglang_accel_plugins.products import tuning
+from sglang_accel_plugins.products.eight_bit import MOST_ROWS, Shape
+from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, is_close, noise
+
+_NOISE_SCALE = 0.02
 
 
 def warm_up(linears: Sequence[Fp8Linear]) -> dict[str, Any]:
-    """Take each plan from the cache, else by tuning. Report on it."""
-    root, libraries = (
-        environment.cache_dir() / "modelopt-fp8",
-        installed_versions("torch", "triton"),
-    )
-    cache = TuningCache(root, torch.cuda.get_device_name(), libraries)
     shapes = defaultdict(list)
     for linear in linears:
         shapes[Shape.of(sample_call(linear, 1))].append(linear)
-    stored = []
-    for shape, alike in tqdm(shapes.items(), desc="Preparing kernels", delay=2):
-        for rows in (MOST_EARLY_ROWS, MOST_EARLY_ROWS + 1):
-            prove_inputs(max(alike, key=lambda linear: linear.follows_norm), rows)
-        bench, read = Bench(alike), functools.partial(read_plan, shape=shape)
-        plan = None if environment.retune() else cache.get(str(shape), read)
-        if plan is None or not bench.proves(plan):
-            plan = bench.tune()
-            if not bench.proves(plan):
-                raise AccelError(f"The kernels tuned for {shape} are wrong at other row counts.")
-            stored.append(cache.put(str(shape), write_plan(plan)))
-        PLANS[shape] = plan
-        first = alike[0]
-        splits = first.input_scale is not None and first.gated_scale is None and first.shards[1:]
-        if splits and not bench.proves_shards(first.shards):
-            raise AccelError(f"torch's FP8 product is wrong for the shards of {shape}.")
-    torch.cuda.empty_cache()
-    return {
-        "shapes": len(shapes),
-        "tuned": len(stored),
-        "stored": sum(stored),
-        "cache": str(cache.folder),
-        "kernels": {str(shape): write_plan(PLANS[shape]) for shape in shapes},
-    }
+    benches = [functools.partial(_bench, alike) for alike in shapes.values()]
+    return tuning.warm_up("modelopt-fp8", ("torch", "triton"), benches)
+
+
+def sample_call(linear: Fp8Linear, rows: int) -> Product:
+    """Random input for a layer's weight, with a scale that fits it. The layer's own may not."""
+    x, weight, scale = noise(linear.weight, rows, linear.dtype), linear.weight, None
+    if linear.algorithm == PER_TOKEN:
+        x, scale = inputs.quantize_rows(x)
+    elif linear.input_scale is not None:
+        scale = torch.full_like(linear.input_scale, _NOISE_SCALE)
+        x = inputs.quantize(x, scale)
+    if linear.gated_scale is None:
+        bias = x.new_zeros(weight.width, dtype=linear.dtype)
+        return Product(x, scale, weight, bias, linear.dtype)
+    return Product(x, scale, weight, None, linear.dtype, linear.gated_scale)
+
+
+def _bench(alike: Sequence[Fp8Linear]) -> EightBitBench:
+    for rows in (MOST_EARLY_ROWS, MOST_EARLY_ROWS + 1):
+        _prove_inputs(max(alike, key=lambda linear: linear.follows_norm), rows)
+    first = alike[0]
+    call = sample_call(first, MOST_ROWS)
+    if first.gated_scale is not None:
+        both = reference.unrounded_product(call._replace(x=call.x[:1], gated_scale=None))
+        scale = both.square().max() / reference.LARGEST + reference.SMALLEST_SCALE
+        call = call._replace(gated_scale=scale.view(1))
+    bench = EightBitBench(call, [linear.weight for linear in alike])
+    if first.input_scale is not None and first.gated_scale is None and first.shards[1:]:
+        parts = shards_of(call, first.shards)
+        if parts is not None and not bench.matches(torch.cat(parts, dim=1)):
+            raise AccelError(f"torch's FP8 product is wrong for the shards of {bench.name}.")
+    return bench
+
+
+def _prove_inputs(linear: Fp8Linear, rows: int) -> None:
+    """Compile and check the kernels that make this layer's FP8 input."""
+    x, residual = (noise(linear.weight, rows, linear.dtype, seed) for seed in (0, 1))
+    weight = noise(linear.weight, 1, linear.dtype, 2)[0]
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    if linear.algorithm == PER_TOKEN:
+        pairs += zip(
+            inputs.quantize_rows(x), reference.quantize_rows(x, torch.float32), strict=True
+        )
+    if linear.input_scale is not None:
+        scale = torch.full_like(linear.input_scale, _NOISE_SCALE)
+        pairs.append((inputs.quantize(x, scale), reference.quantize(x, scale, torch.float32)))
+        for addend in (None, residual) if linear.follows_norm else ():
+            given = (x, addend, weight, 1e-5, scale)
+            pairs += zip(inputs.norm(*given), reference.norm(*given, torch.float32), strict=True)
+    if not all(is_close(ours, exact.float(), 1e-6) for ours, exact in pairs):
+        raise AccelError(
+            "A kernel that quantizes inputs differs from its reference on this GPU. "
+            "Serve with --no-plugin modelopt-fp8."
+        )

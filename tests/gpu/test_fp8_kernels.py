@@ -1,7 +1,5 @@
 """The FP8 kernels and the layer around them, against fp64."""
 
-import bisect
-
 import pytest
 import torch
 import triton
@@ -9,10 +7,9 @@ import triton
 from sglang_accel_plugins import environment
 from sglang_accel_plugins.kernels.fp8 import inputs, reference
 from sglang_accel_plugins.kernels.fp8.products import FewRows, Gated, Library, Unpack
-from sglang_accel_plugins.modelopt_fp8.operators import PLANS
-from sglang_accel_plugins.modelopt_fp8.plans import BUCKETS, Shape
-from sglang_accel_plugins.modelopt_fp8.tuning import sample_call
-from sglang_accel_plugins.modelopt_fp8.warm_up import warm_up
+from sglang_accel_plugins.modelopt_fp8.warm_up import sample_call, warm_up
+from sglang_accel_plugins.products.eight_bit import PLANS, Shape
+from sglang_accel_plugins.products.plans import pick
 from tests.support import fp8
 from tests.support.fp8_layers import INPUT_SCALE, loaded_linear
 
@@ -147,7 +144,7 @@ def test_warm_layer_compiles_nothing_and_replays(algorithm, monkeypatch):
     plan = PLANS[Shape.of(sample_call(linear, 1))]
 
     def check(out, x):
-        kernel = plan[bisect.bisect_left(BUCKETS, min(len(x), BUCKETS[-1]))]
+        kernel = pick(plan, len(x))
         assert_product(out, x, algorithm, weight, kernel)
 
     for rows in (1, 2, 16, 17, 48, 100, 255, 512, 513, 3000):
@@ -194,7 +191,7 @@ def test_shards_come_dense_for_many_rows():
 def test_sizes_that_cublas_has_no_kernel_for(monkeypatch):
     """With a scale for each row, it lacks some for this layer."""
     linear, weight = loaded_linear(fp8.PER_TOKEN, 14336, (4096,), torch.bfloat16, "cuda")
-    monkeypatch.setitem(PLANS, Shape.of(sample_call(linear, 1)), (Library(),) * len(BUCKETS))
+    monkeypatch.setitem(PLANS, Shape.of(sample_call(linear, 1)), {1: Library()})
     bias = with_outliers(1, 4096, torch.bfloat16)[0]
     for rows in (1, 2, 16, 33, 64, 128, 256):
         x = with_outliers(rows, 14336, torch.bfloat16)

@@ -6,9 +6,9 @@ import pytest
 import torch
 import triton
 
-from sglang_accel_plugins.gemlite.product import PLANS
 from sglang_accel_plugins.gemlite.warm_up import warm_up
 from sglang_accel_plugins.kernels.packed import dequantize
+from sglang_accel_plugins.products.packed import PLANS
 from tests.support.layers import packed_linear, relative_error
 
 pytestmark = pytest.mark.gpu

@@ -34,10 +34,10 @@ def llama(seed=0, **changes):
     return build(transformers.LlamaConfig(**SMALL | changes), seed)
 
 
-def trained_llama(device, family=transformers.LlamaConfig):
+def trained_llama(device, family=transformers.LlamaConfig, **changes):
     """A byte-level model that has learnt some English, so that its activations are realistic."""
     sizes = {"hidden_size": 512, "intermediate_size": 1408, "initializer_range": 0.02}
-    model = build(family(**SMALL | sizes)).to(device).train()
+    model = build(family(**SMALL | sizes | changes)).to(device).train()
     text = torch.tensor(list(TEXT), device=device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for _ in range(300):
@@ -52,9 +52,9 @@ def trained_llama(device, family=transformers.LlamaConfig):
     return model.eval()
 
 
-def save(model, folder):
+def save(model, folder, **settings):
     """Write a checkpoint with a tokenizer that has one token for each byte."""
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **settings)
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])

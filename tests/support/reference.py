@@ -29,7 +29,9 @@ def hqq(weight, bits, group):
 
 def load(folder, bits=None, group=64, ranks=1, dtype=torch.float32, device="cpu"):
     """The model, with each rank's part of every projection quantized if `bits` is given."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, device_map=device
+    )
     model.requires_grad_(False)
     for name, module in model.named_modules():
         if bits and name.endswith("_proj") and ".experts." not in name:
@@ -43,7 +45,7 @@ def logprobs(model, answers):
     scores = []
     for answer in answers:
         ids = torch.tensor([token for _, token, *_ in _scored(answer)], device=model.device)
-        logits = model(ids[None]).logits[0, :-1].float()
+        logits = model(ids[None, :-1]).logits[0].float()
         scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu())
     return torch.cat(scores)
 

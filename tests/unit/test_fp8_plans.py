@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_accel_plugins.modelopt_fp8.plans import Shape, read_plan, write_plan
+from sglang_accel_plugins.products.eight_bit import Shape, choices
+from sglang_accel_plugins.products.plans import read_plan, write_plan
 from sglang_accel_plugins.tuning_cache import TuningCache
 
 ROOT = Path(__file__).with_name("cache-format-1") / "modelopt-fp8"
@@ -21,11 +22,11 @@ def stored_plan():
 
 def test_format_1_still_opens():
     cache = TuningCache(ROOT, "NVIDIA H200", {"torch": "2.11.0", "triton": "3.6.0"})
-    plan = cache.get(str(SHAPE), functools.partial(read_plan, shape=SHAPE))
+    plan = cache.get(str(SHAPE), functools.partial(read_plan, choices=choices(SHAPE.form)))
     assert write_plan(plan) == stored_plan()
 
 
 @pytest.mark.parametrize("kernel", ["unpack", "few-rows 16 64 256 4 6 99", None, ["torch"]])
 def test_only_a_kernel_that_tuning_offers_is_read(kernel):
     with pytest.raises(ValueError, match="no usable kernel for 16 rows"):
-        read_plan(stored_plan() | {"16": kernel}, SHAPE)
+        read_plan(stored_plan() | {"16": kernel}, choices(SHAPE.form))

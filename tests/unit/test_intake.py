@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from sglang_accel_plugins import AccelError, LinearLayer
-from sglang_accel_plugins.host.intake import Intake, refuse_quantized
+from sglang_accel_plugins.host.fp8_intake import Fp8Intake
+from sglang_accel_plugins.host.intake import refuse_quantized
 from tests.support import fp8
 from tests.support.fp8_layers import new_linear
 
@@ -40,7 +41,7 @@ def feed(module, tensors):
 def load(tensors, algorithm=fp8.STATIC):
     module, linear = module_with(second_rank), new_linear(algorithm, 8, (2, 2))
     layer = LinearLayer("mlp.gate_up_proj", 8, (2, 2), torch.float32, torch.device("cpu"))
-    intake = Intake(module, layer, linear, {})
+    intake = Fp8Intake(module, layer, linear, {})
     feed(module, tensors)
     intake.check_loaded()
     return linear, intake, module

@@ -5,23 +5,27 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import NVMMASharedLayout
 
 from sglang_accel_plugins.kernels.fp8 import input_kernels, product_kernels
 from sglang_accel_plugins.kernels.fp8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
+from sglang_accel_plugins.kernels.hopper_kernel import hopper_kernel
 from sglang_accel_plugins.kernels.unpack_kernel import unpack_kernel
+from sglang_accel_plugins.torchao.input_kernels import largest_kernel, round_kernel
 
 TILE = {"GROUP": 64, "TILE_ROWS": 8, "TILE_WIDTH": 128, "TILE_DEPTH": 128, "STAGES": 4}
 
 
-def build(source, kernel, capability, dtype, word, bits):
+def build(source, kernel, capability, dtype, word, bits, kind):
     pointers = {
         "words_ptr": word,
         "affine_ptr": "i32",
         "arrivals_ptr": "i32",
         "partial_ptr": "fp32",
     }
-    constants = {k: v for k, v in (TILE | {"BITS": bits}).items() if k in kernel.arg_names}
+    given = TILE | {"BITS": bits, "KIND": kind, "EARLY": capability >= 90}
+    constants = {name: value for name, value in given.items() if name in kernel.arg_names}
     signature, aligned = {}, {}
     for index, name in enumerate(kernel.arg_names):
         variable = "*" + pointers.get(name, dtype) if name.endswith("_ptr") else "i32"
@@ -33,7 +37,15 @@ def build(source, kernel, capability, dtype, word, bits):
 
 
 @pytest.mark.parametrize("capability", [80, 90, 120])
-@pytest.mark.parametrize("weights", [("fp16", "i32", 4), ("bf16", "u8", 8), ("bf16", "i16", 2)])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        ("fp16", "i32", 4, "centered"),
+        ("bf16", "u8", 8, "plain"),
+        ("bf16", "i16", 2, "plain"),
+        ("bf16", "i32", 8, "fp8"),
+    ],
+)
 def test_kernels_compile(capability, weights):
     fused = build(GluonASTSource, fused_kernel, capability, *weights)
     assert "mma.sync" in fused
@@ -58,7 +70,8 @@ def test_fp8_kernels_compile(capability):
     shared = {"bias_ptr": "*bf16", "arrivals_ptr": "*i32", **tile}
     gated = {"x_ptr": fp8, "codes_ptr": fp8, "out_ptr": fp8}
     wide = {"x_ptr": "*bf16", "codes_ptr": "*i16", "x_scale_ptr": None, "gated_scale_ptr": None}
-    for form in (gated, wide):
+    int8 = {"x_ptr": "*i8", "codes_ptr": "*i8", "gated_scale_ptr": None}
+    for form in (gated, wide, int8):
         assert "mma" in build_fp8(product_kernels.few_rows_kernel, capability, **shared, **form)
     norm = build_fp8(input_kernels.norm_kernel, capability, out_ptr=fp8, TILE=1024, **early)
     assert "satfinite" in norm
@@ -70,3 +83,29 @@ def test_gated_kernel_compiles():
         gated_kernel, 90, **tiles, code_tiles="tensordesc<fp8e4nv[2, 128, 128]>", TILE=128
     )
     assert "m64n256k32" in ptx
+
+
+@pytest.mark.parametrize(("capability", "codes"), [(80, "*i8"), (90, "*fp8e4nv")])
+def test_kernels_for_dynamic_inputs_compile(capability, codes):
+    shared = {"x_ptr": "*bf16", "TILE": 4096, "EARLY": capability >= 90}
+    assert "max.f32" in build_fp8(largest_kernel, capability, **shared)
+    assert "div.rn" in build_fp8(round_kernel, capability, out_ptr=codes, **shared)
+
+
+@pytest.mark.parametrize(("bits", "kind"), [(4, "centered"), (8, "fp8")])
+def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind):
+    """ptxas adds such waits in silence, and one small change of the loop has made it do so."""
+    swizzled, plain = NVMMASharedLayout(128, 16, 2), NVMMASharedLayout(0, 32, 2)
+    constants = {"BITS": bits, "KIND": kind, "GROUP": 64, "STAGES": 4}
+    signature = {n: "*bf16" if n.endswith("_ptr") else "i32" for n in hopper_kernel.arg_names}
+    signature |= dict.fromkeys(constants, "constexpr") | {
+        "x": f"tensordesc<bf16[256, 64],{swizzled!r}>",
+        "words": f"tensordesc<i32[{2 * bits}, 128],{plain!r}>",
+        "affine": f"tensordesc<i32[1, 128],{plain!r}>",
+        "partial_ptr": "*fp32",
+        "arrivals_ptr": "*i32",
+    }
+    source = GluonASTSource(hopper_kernel, signature, constants)
+    options = {"num_warps": 8, "maxnreg": 168}
+    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["sass"]
+    assert (code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")) == (8, 3)

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_accel_plugins.gemlite.plans import BUCKETS, candidates, read_plan, write_plan
-from sglang_accel_plugins.gemlite.store import Cache, shipped_plan
+from sglang_accel_plugins.gemlite.plans import CHOICES, shipped_plan
 from sglang_accel_plugins.kernels.packed import WORD_TYPES, PackedWeight
+from sglang_accel_plugins.products.packed_bench import file_name, fitting
+from sglang_accel_plugins.products.plans import read_plan, write_plan
+from sglang_accel_plugins.tuning_cache import TuningCache
 
 LIBRARIES = {"torch": "2.11.0", "triton": "3.6.0", "gemlite": "0.6.0"}
 
@@ -25,7 +27,22 @@ def weight_of(width, depth, packing=32, bits=4, group=64, dtype=torch.float16):
 
 
 WEIGHT = weight_of(4096, 4096)
-PLAN = tuple(candidates(rows)[0] for rows in BUCKETS)
+PLAN = {rows: kernels[0] for rows, kernels in CHOICES.items()}
+
+
+class Cache(TuningCache):
+    """Called with a weight, as warming up calls it for that weight's bench."""
+
+    def __init__(self, root, gpu, libraries):
+        super().__init__(root / "gemlite", gpu, libraries)
+
+    def get(self, weight):
+        return super().get(
+            file_name(weight), lambda plan: read_plan(plan, fitting(CHOICES, weight))
+        )
+
+    def put(self, weight, plan):
+        return super().put(file_name(weight), write_plan(plan))
 
 
 @pytest.fixture
@@ -77,7 +94,7 @@ def test_damaged_or_foreign_file_costs_a_warning(cache, caplog, damage, cause):
 
 def test_kernel_that_does_not_fit_the_shape_is_refused():
     with pytest.raises(ValueError, match="no usable kernel"):
-        read_plan(write_plan(PLAN), weight_of(4096, 4160))
+        read_plan(write_plan(PLAN), fitting(CHOICES, weight_of(4096, 4160)))
 
 
 def test_unwritable_cache_costs_a_warning(tmp_path, caplog):

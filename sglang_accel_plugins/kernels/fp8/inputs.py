@@ -3,34 +3,19 @@
 Tensors have to be contiguous, and to have at least one row.
 """
 
-import functools
 from typing import Any
 
 import torch
 import triton
 
+from sglang_accel_plugins.kernels.early import early_start
 from sglang_accel_plugins.kernels.fp8.input_kernels import gate_kernel, norm_kernel, quantize_kernel
 from sglang_accel_plugins.kernels.fp8.reference import FP8
 
-MOST_EARLY_ROWS = 256
 _TILE = 2048
 
 
-@functools.cache
-def _is_hopper_or_later() -> bool:
-    return torch.cuda.get_device_capability()[0] >= 9
-
-
-def early_start(rows: int = 1) -> dict[str, Any]:
-    """Launch options that let a kernel be set up while the one before it runs.
-
-    That shortens decode steps. Prefill was slower with it.
-    """
-    early = rows <= MOST_EARLY_ROWS and _is_hopper_or_later()
-    return {"EARLY": early, "launch_pdl": early}
-
-
-def _whole_row(rows: int, width: int) -> dict[str, Any]:
+def whole_row(rows: int, width: int) -> dict[str, Any]:
     tile = triton.next_power_of_2(width)
     return {"TILE": tile, "num_warps": min(max(tile // 256, 1), 16), **early_start(rows)}
 
@@ -45,7 +30,7 @@ def quantize(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     out, (rows, width) = torch.empty_like(x, dtype=FP8), x.shape
     scale = x.new_empty(rows, dtype=torch.float32)
-    quantize_kernel[rows, 1](x, scale, out, width, PER_ROW=True, **_whole_row(rows, width))
+    quantize_kernel[rows, 1](x, scale, out, width, PER_ROW=True, **whole_row(rows, width))
     return out, scale
 
 
@@ -59,7 +44,7 @@ def norm(
     out, (rows, width) = torch.empty_like(x, dtype=FP8), x.shape
     total = None if residual is None else torch.empty_like(x)
     norm_kernel[rows,](
-        x, residual, weight, scale, out, total, width, epsilon, **_whole_row(rows, width)
+        x, residual, weight, scale, out, total, width, epsilon, **whole_row(rows, width)
     )
     return [out] if total is None else [out, total]
 

@@ -75,7 +75,8 @@ def few_rows_kernel(
         x_scale = tl.load(x_scale_ptr + safe_row * x_scale_stride)
         scale = tl.load(scales_ptr + output // row_group)
 
-    total = tl.zeros((TILE_WIDTH, TILE_ROWS), tl.float32)
+    adding: tl.constexpr = tl.int32 if x_ptr.dtype.element_ty == tl.int8 else tl.float32
+    total = tl.zeros((TILE_WIDTH, TILE_ROWS), adding)
     first = tl.program_id(2) * steps
     for step in range(first, tl.minimum(first + steps, tl.cdiv(depth, TILE_DEPTH))):
         start = step * TILE_DEPTH
@@ -85,7 +86,7 @@ def few_rows_kernel(
         else:
             inside = (start + within < depth)[None, :]
             codes, x = tl.load(codes_ptr + start, inside, 0.0), tl.load(x_ptr + start, inside, 0.0)
-            total = tl.dot(codes, x.T, total)
+            total = tl.dot(codes, x.T, total, out_dtype=adding)
     if x_scale_ptr is not None:
         total *= scale[:, None] * x_scale[None, :]
 

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sglang_accel_plugins.kernels.early import early_start
 from sglang_accel_plugins.kernels.fp8 import inputs
 from sglang_accel_plugins.kernels.fp8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.fp8.product_kernels import (
@@ -30,6 +31,8 @@ def new_arrivals(device: torch.device) -> torch.Tensor:
 @dataclass(frozen=True)
 class FewRows:
     """Our kernel, which takes every shape. `splits` programs share each tile of the result."""
+
+    name: ClassVar[str] = "few-rows"
 
     rows: int
     width: int
@@ -82,7 +85,7 @@ class FewRows:
             TILE_DEPTH=self.depth,
             num_warps=self.warps,
             num_stages=self.stages,
-            **inputs.early_start(),
+            **early_start(),
         )
         return out
 
@@ -90,6 +93,8 @@ class FewRows:
 @dataclass(frozen=True)
 class Gated:
     """Our kernel for many rows. Gate and up never reach the GPU's memory."""
+
+    name: ClassVar[str] = "gated"
 
     def fits(self, call: Product) -> bool:
         gpu: Any = torch.cuda.get_device_properties(call.x.device)
@@ -123,6 +128,8 @@ class Gated:
 @dataclass(frozen=True)
 class Library:
     """torch's FP8 product. It is fastest with one scale for each operand, else takes vectors."""
+
+    name: ClassVar[str] = "torch"
 
     def fits(self, call: Product) -> bool:
         return call.x_scale is not None and not (call.weight.width % 16 or call.weight.depth % 16)
@@ -183,6 +190,8 @@ def _spread(scales: torch.Tensor, count: int) -> torch.Tensor:
 @dataclass(frozen=True)
 class Unpack:
     """For 16-bit input: the weight is widened for a moment, and torch multiplies."""
+
+    name: ClassVar[str] = "unpack"
 
     def fits(self, call: Product) -> bool:
         return call.x_scale is None

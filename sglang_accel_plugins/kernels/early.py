@@ -1,0 +1,19 @@
+"""Let a kernel be set up while the one before it still runs, on GPUs that can."""
+
+import functools
+from typing import Any
+
+import torch
+
+MOST_EARLY_ROWS = 256
+
+
+@functools.cache
+def _is_hopper_or_later() -> bool:
+    return torch.cuda.get_device_capability()[0] >= 9
+
+
+def early_start(rows: int = 1, allowed: bool = True) -> dict[str, Any]:
+    """The launch options. They shorten decode steps, and prefill was slower with them."""
+    early = allowed and rows <= MOST_EARLY_ROWS and _is_hopper_or_later()
+    return {"EARLY": early, "launch_pdl": early}

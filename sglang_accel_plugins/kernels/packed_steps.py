@@ -1,0 +1,121 @@
+"""Device code that the kernels for packed weights share. It is in Gluon."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Its name in Triton 3.6.
+
+
+@gluon.jit
+def wait_for_earlier_kernel() -> None:
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def let_next_kernel_start() -> None:
+    gl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def _halves(pairs: gl.tensor, dtype: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    low = pairs.to(gl.int16).to(dtype, bitcast=True)
+    return low, (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
+
+
+@gluon.jit
+def _integers(
+    words: gl.tensor, MASK: gl.constexpr, INVERT: gl.constexpr, dtype: gl.constexpr
+) -> gl.tensor:
+    """Some low bits of each half of a word, plus 1,024 in fp16 or 128 in bf16, along a new axis."""
+    # With these exponents the last place is worth one, so OR-ing bits in adds them.
+    exponents: gl.constexpr = 0x64006400 if dtype == gl.float16 else 0x43004300
+    table: gl.constexpr = 0xAE if INVERT else 0xEA
+    and_or: gl.constexpr = f"lop3.b32 $0, $1, {MASK * 0x10001}, {exponents}, {table};"
+    pairs = gl.inline_asm_elementwise(and_or, "=r,r", [words], gl.int32, True, 1)
+    low, high = _halves(pairs, dtype)
+    return gl.join(low, high)
+
+
+@gluon.jit
+def _small_floats(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The low byte of each half of a word, as FP8 over 256, along a new axis."""
+    # All but the sign moves to where the wider type keeps it. In fp16, that divides by 256.
+    shift: gl.constexpr = 7 if dtype == gl.float16 else 4
+    rest: gl.constexpr = (0x7F << shift) * 0x10001
+    move: gl.constexpr = (
+        f"{{ .reg .b32 a, b; shl.b32 a, $1, 8; shl.b32 b, $1, {shift}; and.b32 b, b, {rest};"
+        f"lop3.b32 $0, a, 0x80008000, b, 0xEA; }}"
+    )
+    low, high = _halves(gl.inline_asm_elementwise(move, "=r,r", [words], gl.int32, True, 1), dtype)
+    values = gl.join(low, high)
+    if dtype == gl.bfloat16:
+        values *= 2.0**112
+    return values
+
+
+@gluon.jit
+def weight_pairs(
+    words: gl.tensor, affine: gl.tensor, BITS: gl.constexpr, KIND: gl.constexpr, dtype: gl.constexpr
+) -> gl.tensor:
+    """The weights that the lowest code of each half of a word stands for, along a new axis."""
+    middle: gl.constexpr = 1 << (BITS - 1) if KIND == "centered" else 0
+    if KIND == "fp8":
+        codes = _small_floats(words, dtype)
+    elif BITS == 8 and dtype == gl.bfloat16:
+        # The top bit has no room there. Inverted, it makes a 256 of the 128 that is taken off.
+        codes = _integers(words, 0x7F, False, dtype) - _integers(words, 0x80, True, dtype)
+        if middle == 0:
+            codes += 128.0
+    else:
+        base: gl.constexpr = 1024.0 if dtype == gl.float16 else 128.0
+        codes = _integers(words, (1 << BITS) - 1, False, dtype) - (base + middle)
+    scale, offset = _halves(affine, dtype)
+    return gl.fma(codes, gl.join(scale, scale), gl.join(offset, offset))
+
+
+@gluon.jit
+def store_sum(
+    total: gl.tensor,
+    out_ptr: gl.tensor,
+    bias_ptr: gl.tensor,
+    partial_ptr: gl.tensor,
+    arrivals_ptr: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    has_bias: gl.tensor,
+) -> None:
+    """Store this program's tile of the output. The grid is (rows, columns, splits of the depth).
+
+    Where several programs share a tile, each stores its part in fp32 and the last one to arrive
+    adds them up in a fixed order. So there is one launch, and results are repeatable.
+    """
+    layout: gl.constexpr = total.type.layout
+    row = gl.program_id(0) * total.shape[0] + gl.arange(
+        0, total.shape[0], gl.SliceLayout(1, layout)
+    )
+    column = gl.program_id(1) * total.shape[1]
+    column = column + gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
+    place = row[:, None] * width + column
+    inside = (row[:, None] < rows) & (column < width)
+
+    splits = gl.num_programs(2)
+    last = splits == 1
+    if splits > 1:
+        gl.store(partial_ptr + gl.program_id(2) * rows * width + place, total, inside)
+        barrier()
+        arrivals_ptr += gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
+        last = gl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1
+        if last:
+            gl.store(arrivals_ptr, 0)
+            total = gl.zeros_like(total)
+            batch: gl.constexpr = max(1, 2048 * gl.num_warps() // total.numel)
+            for first in range(0, splits, batch):
+                for i in gl.static_range(batch):
+                    part = partial_ptr + (first + i) * rows * width + place
+                    total += gl.load(part, inside & (first + i < splits), 0.0, cache_modifier=".cg")
+    if last:
+        if has_bias:
+            total += gl.load(bias_ptr + column, column < width).to(gl.float32)
+        gl.store(out_ptr + place, total.to(out_ptr.dtype.element_ty), inside)

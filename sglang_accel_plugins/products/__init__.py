@@ -1,0 +1,1 @@
+"""For any plugin: products that pick their kernel by row count, from plans that were measured."""

@@ -1,0 +1,78 @@
+"""How kernels for FP8 and int8 weights are checked and timed."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from sglang_accel_plugins.kernels.fp8 import reference
+from sglang_accel_plugins.kernels.fp8.products import Library, lacks_kernel, new_arrivals
+from sglang_accel_plugins.kernels.fp8.reference import Fp8Weight, Product
+from sglang_accel_plugins.kernels.timing import copies_to_outgrow_cache
+from sglang_accel_plugins.products.eight_bit import PLANS, STAND_IN, EightBitKernel, Shape, choices
+from sglang_accel_plugins.products.plans import Plan
+from sglang_accel_plugins.products.tuning import Bench, NotAtThisSize
+
+_ADDING_ERROR = 0.005
+"""What fast accumulation may lose, as a share of the result. It lost 0.003 at a depth of 14,336."""
+
+
+def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
+    """Whether `out` is about as near to `exact` as its type can be."""
+    rounding = (exact.to(out.dtype).float() - exact).norm()
+    return bool((out.float() - exact).norm() <= 1.5 * rounding + slack * exact.norm())
+
+
+def noise(weight: Fp8Weight, rows: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
+    """Random input for a weight."""
+    empty = weight.codes.new_empty((rows, weight.depth), dtype=dtype)
+    return empty.normal_(generator=torch.Generator(empty.device).manual_seed(seed))
+
+
+class EightBitBench(Bench[EightBitKernel]):
+    """`call` has the most rows of a plan. Timing takes turns with the weights that are `alike`."""
+
+    def __init__(self, call: Product, alike: Sequence[Fp8Weight]) -> None:
+        self.call, self._shape = call, Shape.of(call)
+        fitting = {
+            rows: [kernel for kernel in kernels if kernel.fits(self._rows(0, rows))]
+            for rows, kernels in choices(self._shape.form).items()
+        }
+        super().__init__(str(self._shape), str(self._shape), fitting)
+        self._arrivals = new_arrivals(call.x.device)
+        self._expected: dict[int, torch.Tensor] = {}
+        count = copies_to_outgrow_cache(call.weight.codes.nbytes)
+        self._weights = [alike[i % len(alike)] for i in range(max(count, 8))]
+
+    def _rows(self, start: int, stop: int) -> Product:
+        x, scale = self.call.x, self.call.x_scale
+        if scale is not None and scale.numel() > 1:
+            scale = scale[start:stop]
+        return self.call._replace(x=x[start:stop], x_scale=scale)
+
+    def matches(self, out: torch.Tensor) -> bool:
+        """Whether it is the result for so many rows. They do not meet, so four stand for all."""
+        rows = len(out)
+        if rows not in self._expected:
+            self._expected[rows] = reference.unrounded_product(self._rows(max(rows - 4, 0), rows))
+        slack = _ADDING_ERROR * max(self._shape.depth / 14336, 1)
+        return is_close(out[-4:], self._expected[rows], slack)
+
+    def is_right(self, kernel: EightBitKernel, rows: int) -> bool:
+        try:
+            return self.matches(kernel(self._rows(0, rows), self._arrivals))
+        except RuntimeError as error:
+            if lacks_kernel(error):
+                raise NotAtThisSize from error
+            raise
+
+    def proves(self, plan: Plan[EightBitKernel]) -> bool:
+        stands_in = Library() not in plan.values() or self.passes(STAND_IN, 1)
+        return bool(stands_in) and super().proves(plan)
+
+    def calls(self, kernel: EightBitKernel, rows: int) -> Sequence[Callable[[], object]]:
+        calls = [self._rows(0, rows)._replace(weight=weight, bias=None) for weight in self._weights]
+        return [functools.partial(kernel, call, self._arrivals) for call in calls]
+
+    def adopt(self, plan: Plan[EightBitKernel]) -> None:
+        PLANS[self._shape] = plan

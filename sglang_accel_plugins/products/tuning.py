@@ -1,0 +1,121 @@
+"""Give every shape of a model a proven plan, before the server is ready."""
+
+import functools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic
+
+import torch
+from tqdm import tqdm
+
+from sglang_accel_plugins import environment
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.kernels.timing import GraphTimer
+from sglang_accel_plugins.products.plans import Choices, Kernel, Plan, read_plan, spell, write_plan
+from sglang_accel_plugins.tuning_cache import TuningCache
+from sglang_accel_plugins.versions import installed_versions
+
+logger = logging.getLogger(__name__)
+
+
+class NotAtThisSize(Exception):
+    """A library has no kernel for these sizes, though it may have one for others."""
+
+
+class Bench(ABC, Generic[Kernel]):
+    """Random input for the layers of one shape, and the right answer."""
+
+    def __init__(self, name: str, file: str, choices: Choices[Kernel]) -> None:
+        self.name, self.file, self.choices = name, file, choices
+        self.shipped: Plan[Kernel] | None = None
+        """The plan to try if the cache has none."""
+        self._failed: set[Kernel] = set()
+
+    @abstractmethod
+    def is_right(self, kernel: Kernel, rows: int) -> bool:
+        """Run it once."""
+
+    @abstractmethod
+    def calls(self, kernel: Kernel, rows: int) -> Sequence[Callable[[], object]]:
+        """What to time: the product by enough weights to outgrow the GPU's cache."""
+
+    @abstractmethod
+    def adopt(self, plan: Plan[Kernel]) -> None:
+        """Make it the plan that serves."""
+
+    def worth_trying(self, kernel: Kernel, rows: int) -> bool:
+        return True
+
+    def proves(self, plan: Plan[Kernel]) -> bool:
+        """Run the plan at both ends of each range, which compiles all that it can ever need."""
+        ends = zip((0, *plan), plan.items(), strict=False)
+        tries = [(kernel, rows) for below, (most, kernel) in ends for rows in (below + 1, most)]
+        return all(self.passes(*each) is not False for each in tries)
+
+    def tune(self) -> Plan[Kernel]:
+        timer = GraphTimer()
+
+        def microseconds(kernel: Kernel, rows: int, repeats: int) -> float:
+            return timer.median(self.calls(kernel, rows), repeats)
+
+        plan = {}
+        for rows, kernels in self.choices.items():
+            right = [k for k in kernels if self.worth_trying(k, rows) and self.passes(k, rows)]
+            if not right:
+                raise AccelError(
+                    f"No kernel multiplies {self.name} correctly at {rows} rows. "
+                    "The warnings above say why."
+                )
+            finalists = sorted(right, key=lambda kernel: microseconds(kernel, rows, 2))[:3]
+            plan[rows] = min(finalists, key=lambda kernel: microseconds(kernel, rows, 9))
+        return plan
+
+    def passes(self, kernel: Kernel, rows: int) -> bool | None:
+        """None after `NotAtThisSize`, where the product has a stand-in."""
+        if kernel in self._failed:
+            return False
+        try:
+            if self.is_right(kernel, rows):
+                return True
+            fault = "its result differs from the reference"
+        except NotAtThisSize:
+            return None
+        except Exception as error:  # Such as too little shared memory, or a changed compiler.
+            fault = f"{type(error).__name__}: {error}"
+        self._failed.add(kernel)
+        logger.warning("Not using %r for %s: %s", spell(kernel), self.name, fault)
+        return False
+
+
+def warm_up(
+    plugin: str, libraries: Iterable[str], benches: Sequence[Callable[[], Bench[Any]]]
+) -> dict[str, Any]:
+    """Take each plan from the cache, else a shipped one, else tune. Returns keys for the report.
+
+    Benches are made one at a time, since each holds a large input.
+    """
+    gpu, versions = torch.cuda.get_device_name(), installed_versions(*libraries)
+    cache = TuningCache(environment.cache_dir() / plugin, gpu, versions)
+    plans, stored = {}, []
+    for new_bench in tqdm(benches, desc="Preparing kernels", delay=2):
+        bench = new_bench()
+        read = functools.partial(read_plan, choices=bench.choices)
+        plan = None if environment.retune() else cache.get(bench.file, read) or bench.shipped
+        if plan is None or not bench.proves(plan):
+            plan = bench.tune()
+            if not bench.proves(plan):
+                raise AccelError(f"The kernels for {bench.name} are wrong at other row counts.")
+            stored.append(cache.put(bench.file, write_plan(plan)))
+        bench.adopt(plan)
+        plans[bench.name] = plan
+        del bench
+    torch.cuda.empty_cache()
+    return {
+        "kernel": "+".join(sorted({k.name for plan in plans.values() for k in plan.values()})),
+        "shapes": len(plans),
+        "tuned": len(stored),
+        "stored": sum(stored),
+        "cache": str(cache.folder),
+        "kernels": {name: write_plan(plan) for name, plan in plans.items()},
+    }

@@ -1,0 +1,59 @@
+"""The product that quantizes its input, as a torch operator."""
+
+import torch
+
+from sglang_accel_plugins.kernels.fp8.inputs import whole_row
+from sglang_accel_plugins.kernels.fp8.products import new_arrivals
+from sglang_accel_plugins.kernels.fp8.reference import Fp8Weight, Product
+from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.kernels.operators import register
+from sglang_accel_plugins.products.eight_bit import multiply
+from sglang_accel_plugins.torchao.input_kernels import MOST_PARTS, largest_kernel, round_kernel
+
+__all__ = ["new_arrivals", "round_input"]
+
+
+def round_input(
+    x: torch.Tensor, to: torch.dtype, per_tensor: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes of a dense input that has rows, and a scale for each row."""
+    (rows, width), parts = x.shape, None
+    codes, scale = torch.empty_like(x, dtype=to), x.new_empty(rows, dtype=torch.float32)
+    if per_tensor:
+        parts = scale.new_empty(min(rows, MOST_PARTS.value))
+        largest_kernel[len(parts),](x, parts, rows, width, **whole_row(rows, width))
+    round_kernel[rows,](x, parts, codes, scale, width, **whole_row(rows, width))
+    return codes, scale
+
+
+def _product(
+    x: torch.Tensor,
+    per_tensor: bool,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    arrivals: torch.Tensor,
+) -> torch.Tensor:
+    if x.shape[1] != codes.shape[1] or x.dtype not in (torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"A layer with {codes.shape[1]} inputs of 16 bits got {x.shape[1]} of {x.dtype}."
+        )
+    if not len(x):
+        return _result_like(x, per_tensor, codes)
+    weight = Fp8Weight(codes, scales, 1, codes.shape[1])
+    bias = None if bias is None else dense(bias.to(x.dtype))
+    rounded = round_input(dense(x), codes.dtype, per_tensor)
+    return multiply(Product(*rounded, weight, bias, x.dtype), arrivals)
+
+
+def _result_like(x: torch.Tensor, _: bool, codes: torch.Tensor, *rest: object) -> torch.Tensor:
+    return x.new_empty((x.shape[0], codes.shape[0]))
+
+
+register(
+    "dynamic_product",
+    "(Tensor x, bool per_tensor, Tensor codes, Tensor scales, Tensor? bias, Tensor arrivals) "
+    "-> Tensor",
+    _product,
+    _result_like,
+)

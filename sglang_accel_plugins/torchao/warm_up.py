@@ -1,0 +1,59 @@
+"""Plans for the plugin's layers, and a check of the kernels that quantize their inputs."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sglang_accel_plugins import AccelError
+from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
+from sglang_accel_plugins.kernels.fp8.reference import Product
+from sglang_accel_plugins.products import tuning
+from sglang_accel_plugins.products.eight_bit import MOST_ROWS
+from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, noise
+from sglang_accel_plugins.products.packed import Shape
+from sglang_accel_plugins.products.packed_bench import PackedBench
+from sglang_accel_plugins.torchao.linear import DynamicLinear, TorchaoLinear, WeightOnlyLinear
+from sglang_accel_plugins.torchao.operators import round_input
+from sglang_accel_plugins.torchao.plans import choices
+from sglang_accel_plugins.torchao.quantized import Quantized, quantize
+
+_TIES = 1e-3
+"""How far, as a share of the input, other roundings of ties may move it. Quantizing moves 1e-2."""
+
+
+def warm_up(linears: Sequence[TorchaoLinear]) -> dict[str, Any]:
+    packed = {Shape.of(k.weight): k.weight for k in linears if isinstance(k, WeightOnlyLinear)}
+    offered = choices(on_hopper=torch.cuda.get_device_capability()[0] == 9)
+    benches: list[Callable[[], tuning.Bench[Any]]] = [
+        functools.partial(PackedBench, weight, offered) for weight in packed.values()
+    ]
+    dynamic = defaultdict(list)
+    for linear in linears:
+        if isinstance(linear, DynamicLinear):
+            dynamic[linear.weight.codes.shape, linear.scheme.values].append(linear)
+    benches += [functools.partial(_dynamic_bench, alike) for alike in dynamic.values()]
+    return tuning.warm_up("torchao", ("torch", "triton"), benches)
+
+
+def _dynamic_bench(alike: Sequence[DynamicLinear]) -> EightBitBench:
+    for linear in {linear.scheme: linear for linear in alike}.values():
+        for rows in (MOST_EARLY_ROWS, MOST_EARLY_ROWS + 1):
+            _prove_input(linear, rows)
+    weight, dtype = alike[0].weight, alike[0].dtype
+    rounded = round_input(noise(weight, MOST_ROWS, dtype), weight.codes.dtype, per_tensor=False)
+    call = Product(*rounded, weight, weight.scales.new_zeros(weight.width, dtype=dtype), dtype)
+    return EightBitBench(call, [linear.weight for linear in alike])
+
+
+def _prove_input(linear: DynamicLinear, rows: int) -> None:
+    x = noise(linear.weight, rows, linear.dtype)
+    codes, scale = round_input(x, linear.weight.codes.dtype, linear.scheme.per_tensor)
+    ours, theirs = Quantized(codes, scale[:, None]).decode(), quantize(x, linear.scheme).decode()
+    if not (ours - theirs).norm() <= _TIES * theirs.norm():
+        raise AccelError(
+            f"The kernel that quantizes inputs for {linear.scheme} differs from torchao on this "
+            f"GPU. Use {linear.scheme.values}wo."
+        )

@@ -1,0 +1,94 @@
+"""Trained weights in the real engine on a GPU, beside transformers with torchao."""
+
+import pytest
+import torch
+import transformers
+from torchao import quantization as ao
+
+from tests.support import models, reference, schemes
+from tests.support.engines import GPU, request
+
+pytestmark = pytest.mark.gpu
+
+BATCHES = [models.prompts(50), models.prompts(*range(40, 52)), models.prompts(700, 611)]
+ONLY_BFLOAT16 = ("int4wo", "fp8dq-per_row")  # In torchao.
+COMPILE = {"enable_torch_compile": True, "torch_compile_max_bs": 16}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    model = models.trained_llama("cuda", intermediate_size=1536)
+    return models.save(model, tmp_path_factory.mktemp("trained"))
+
+
+def serve(host, folder, dtype, variables=None, **settings):
+    keywords = GPU | {"model_path": folder, "dtype": dtype} | settings
+    calls = [["generate", request(batch, new_tokens=24)] for batch in BATCHES]
+    step = {"engine": keywords, "calls": calls}
+    results, outcome = host.script(step, dry=False, variables=variables)
+    assert outcome.code == 0
+    report = results[0]["info"]["accel_plugins"]["torchao"]
+    assert (report["backend"], report["layers"]) == ("triton", 8)
+    return [answer for batch in results[0]["answers"] for answer in batch], report, outcome.log
+
+
+def check(label, answers, load, trained):
+    """`load` gives the quantized model, with a kind of product for torchao's tensors."""
+    exact = reference.logprobs(load(schemes.emulated).float(), answers)
+    theirs = reference.logprobs(load(schemes.own), answers)
+    unquantized = reference.logprobs(reference.load(trained, device="cuda"), answers)
+    ours = reference.engine_logprobs(answers)
+    error, rounding, quantizing = ((s - exact).abs() for s in (ours, theirs, unquantized))
+    print(
+        f"MEAN ERROR {label}: engine {error.mean():.4f}, torchao {rounding.mean():.4f}, "
+        f"unquantized {quantizing.mean():.4f}"
+    )
+    # The yardstick is what 16-bit arithmetic costs torchao itself on the same weights.
+    assert error.mean() < 2 * rounding.mean()
+    assert error.max() < 4 * rounding.max()
+
+
+def check_on_load(host, trained, scheme, variables=None, **settings):
+    dtype = "bfloat16" if scheme.startswith(ONLY_BFLOAT16) else "float16"
+    answers, report, log = serve(host, trained, dtype, variables, torchao_config=scheme, **settings)
+    assert (report["scheme"], report["notes"]) == (scheme, {})
+    assert report["kernel"] in log
+
+    def load(product):
+        model = reference.load(trained, dtype=getattr(torch, dtype), device="cuda")
+        return schemes.replace_projections(model, lambda w: product(schemes.quantized(w, scheme)))
+
+    check(f"{host.version} {scheme} {dtype}", answers, load, trained)
+    return log
+
+
+@pytest.mark.parametrize("scheme", schemes.ALL)
+def test_with_cuda_graphs(old_host, trained, scheme):
+    check_on_load(old_host, trained, scheme)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "operator"), [("int8wo", "packed_product"), ("int8dq", "dynamic_product")]
+)
+def test_with_torch_compile(new_host, trained, scheme, operator):
+    log = check_on_load(new_host, trained, scheme, {"TORCH_LOGS": "graph_code"}, **COMPILE)
+    assert f"torch.ops.sglang_accel.{operator}" in log
+
+
+def test_checkpoint_with_settings_for_each_module(new_host, trained, tmp_path):
+    configs = {
+        r"re:.*0\.self_attn\.k_proj": schemes.config("fp8dq-per_tensor"),
+        r"re:.*\.down_proj": schemes.config("fp8dq-per_row"),
+        r"re:.*\.o_proj": schemes.config("int8dq"),
+        r"re:.*\.[qkvgu]\w*_proj": schemes.config("int4wo-128"),
+    }
+    model = transformers.AutoModelForCausalLM.from_pretrained(trained, dtype=torch.bfloat16)
+    folder = schemes.save(model, tmp_path, ao.FqnToConfig(configs), device="cuda")
+    answers, report, _ = serve(new_host, folder, "bfloat16")
+    assert report["scheme"] == "fp8dq-per_row+fp8dq-per_tensor+int4wo-128+int8dq"
+    assert (report["notes"], report["decoded"]) == ({"shards in different schemes": 1}, 0)
+
+    def load(product):
+        return schemes.load_saved(folder, product, dtype=torch.bfloat16, device="cuda")
+
+    check("checkpoint", answers, load, trained)
