@@ -112,6 +112,8 @@ class LinearImplementation(Implementation, ABC):
     stored_bytes: int = 0
     scratch_bytes: int = 0
     """Memory that a product needs for a moment. The host keeps it out of the KV cache."""
+    mixes_rows: bool = False
+    """Whether a row's result depends on the other rows, so that a batch cannot be cut up."""
 
     @abstractmethod
     def load(self, first_output: int, weight: torch.Tensor) -> None:

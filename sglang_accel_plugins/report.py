@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 Report = dict[str, dict[str, Any]]
-_COUNTS = {"layers", "norms", "activations", "fused_norms", "fused_activations", "kv_scales"}
+_COUNTS = {
+    *("layers", "norms", "activations"),
+    *("fused_norms", "fused_activations", "kv_scales", "decoded"),
+}
 
 
 def join_stages(stages: Sequence[Report]) -> Report:

@@ -42,19 +42,9 @@ def _new_model_config(
 
 def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any:
     server_args = _server_args.get()
-    if server_args is not None and not model_config.is_draft_model:
-        settings = flags.settings_of(server_args)
-        if not flags.are_checked(server_args):
-            settings = replace(settings, checkpoint=_describe(settings, model_config))
-            flags.change_settings(server_args, settings)
-        checkpoint = settings.checkpoint
-        if checkpoint and checkpoint.not_served and checkpoint.needs_plugin:
-            raise AccelError(
-                f"Cannot serve this {checkpoint.method} checkpoint: {checkpoint.not_served}."
-            )
-        known = checkpoint and (checkpoint.needs_plugin or checkpoint.method == "modelopt")
-        if checkpoint and known and not checkpoint.not_served:
-            model_config._accel_checkpoint = checkpoint
+    is_new = not (model_config.is_draft_model or served_checkpoint(model_config))
+    if server_args is not None and is_new:
+        model_config._accel_checkpoint = _to_serve(server_args, model_config)
     if not (served := served_checkpoint(model_config)):
         return original(model_config)
     if served.needs_plugin:  # To the host, it is a 16-bit model.
@@ -66,6 +56,21 @@ def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any
     if isinstance(block := getattr(model_config.hf_config, "quantization_config", None), dict):
         block["quant_method"] = _HOSTS_NAME
     return {"quant_method": _HOSTS_NAME}
+
+
+def _to_serve(server_args: Any, model_config: Any) -> Checkpoint | None:
+    settings = flags.settings_of(server_args)
+    if not flags.are_checked(server_args):
+        settings = replace(settings, checkpoint=_describe(settings, model_config))
+        flags.change_settings(server_args, settings)
+    checkpoint = settings.checkpoint
+    if checkpoint is None or not (checkpoint.needs_plugin or checkpoint.method == "modelopt"):
+        return None
+    if checkpoint.not_served and checkpoint.needs_plugin:
+        raise AccelError(
+            f"Cannot serve this {checkpoint.method} checkpoint: {checkpoint.not_served}."
+        )
+    return None if checkpoint.not_served else checkpoint
 
 
 def _describe(settings: Settings, model_config: Any) -> Checkpoint | None:

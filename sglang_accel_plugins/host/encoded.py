@@ -52,7 +52,7 @@ class EncodedIntake(Intake):
         runs = matrix.runs()
         if isinstance(loaded, EncodedTensor) and not any(s in self._unquantized for s, _ in runs):
             self._implementation.load_encoded(matrix, loaded.weight)
-            self.is_quantized = True
+            self.is_quantized |= bool(runs)  # A rank may hold nothing but padding.
         else:
             values = cut(self._layer.dtype)
             if not values.isfinite().all():

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.checkpoint import Checkpoint
+from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import flags, layers, overlap, preflight, rowwise, seams
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.staging import Staging
@@ -92,6 +93,11 @@ class Load:
             rowwise.hand_over(runner.model, self.activation)
             if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
                 self.activation.check_each_took_some(*rowwise.KINDS)
+        if self.overlapped and any(linear.mixes_rows for linear in self.activation.linears):
+            raise AccelError(
+                f"The {self.overlapped.plugin} plugin multiplies a batch in chunks, but these "
+                "layers have one scale for the whole batch. Use a scheme with one for each row."
+            )
         self.activation.warm_up()
         if self.overlapped:
             self.overlapped.hand_over(self.activation)
@@ -159,13 +165,15 @@ def _new_linear(
 
 def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
     found = original(loader, *rest, **keywords)
-    _, loader._accel_files, _ = found
+    loader._accel_files = found[1]
     return found
 
 
-def _read_weights(original: Callable[..., Any], loader: Any, source: Any, **keywords: Any) -> Any:
+def _read_weights(
+    original: Callable[..., Any], loader: Any, source: Any, *rest: Any, **keywords: Any
+) -> Any:
     """Updates from disk come this way too."""
-    tensors = original(loader, source, **keywords)  # It reads nothing until it is iterated.
+    tensors = original(loader, source, *rest, **keywords)  # It reads nothing until it is iterated.
     load = Load.under_way or Load.finished
     is_draft = getattr(source.model_config, "is_draft_model", False)
     if load and isinstance(load.stored, EncodedModel) and not is_draft:

@@ -80,6 +80,8 @@ def of_config(saved: Any) -> Scheme:
         case "Int4WeightOnlyConfig":
             readable = ("plain", "tile_packed_to_4d")
             _require(saved, "int4_packing_format", "plain", lambda v: _word(v) in readable)
+            # 16 is for AMD GPUs, whose tiles have the same shape and another order.
+            _require(saved, "int4_tile_packed_ntile", 8, lambda value: value == 8)
             scheme = _int4(saved, saved["_data"].get("group_size", 128))
         case "Int8WeightOnlyConfig":
             _require(saved, "group_size", None, lambda value: value is None)
@@ -98,7 +100,7 @@ def of_config(saved: Any) -> Scheme:
         case other:
             raise OtherFormat(str(other))
     if (version := saved.get("_version", 1)) != 2:
-        raise OtherFormat(f"version {version} of {saved['_type']}")
+        raise OtherFormat(f"version {version!r} of {saved['_type']}")
     return scheme
 
 

@@ -66,7 +66,7 @@ class DynamicLinear(TorchaoLinear):
     """It quantizes its input too."""
 
     def __init__(self, layer: LinearLayer, scheme: Scheme) -> None:
-        self.scheme, self.dtype = scheme, layer.dtype
+        self.scheme, self.dtype, self.mixes_rows = scheme, layer.dtype, scheme.per_tensor
         self.outputs, self.depth, self.group = layer.outputs, layer.inputs, layer.inputs
         size = (layer.outputs, layer.inputs)
         codes = torch.zeros(size, dtype=CODE_TYPES[scheme.values], device=layer.device)

@@ -84,6 +84,7 @@ class SavedLinear(StoredLinear):
                 replace(self._layer, shards=(stop - start,)), scheme
             )
             self.backend, self.note = part.backend, part.note or self.note
+            self.mixes_rows |= part.mixes_rows
             self.stored_bytes += part.stored_bytes
             self.scratch_bytes = max(self.scratch_bytes, part.scratch_bytes)
         if len({part.scheme for part in self.parts.values()}) > 1:

@@ -19,7 +19,7 @@ _TILES = "Int4TilePackedTo4dTensor"
 _PARTS = {
     _TILES: {"qdata", "scale_and_zero"},
     "Int4Tensor": {"qdata", "scale", "zero_point"},
-    "Int8Tensor": {"qdata", "scale", "zero_point"},
+    "Int8Tensor": {"qdata", "scale"},
     "Float8Tensor": {"qdata", "scale"},
 }
 
@@ -32,7 +32,8 @@ class SavedWeight(EncodedWeight):
             saved = json.loads(header)
             self.scheme, self._type = formats.of_tensor(saved), saved["_type"]
             self.expected = set(saved["_tensor_data_names"])
-            if odd := (self.expected ^ _PARTS[self._type]) - self._optional:
+            optional = {"zero_point"} if self._type == "Int8Tensor" else set()
+            if odd := (self.expected - optional) ^ _PARTS[self._type]:
                 raise formats.OtherFormat(f"{self._type} with other parts ({min(odd)})")
             self._sizes = [int(size) for size in saved["_data"].get("shape", ())]
         except formats.OtherFormat as error:
@@ -42,10 +43,6 @@ class SavedWeight(EncodedWeight):
             raise AccelError(
                 f"The checkpoint's metadata for {name} is malformed ({cause})."
             ) from None
-
-    @property
-    def _optional(self) -> set[str]:
-        return {"zero_point"} if self._type == "Int8Tensor" else set()
 
     @functools.cached_property
     def shape(self) -> tuple[int, int]:
@@ -59,16 +56,10 @@ class SavedWeight(EncodedWeight):
 
     def unpack(self, device: torch.device) -> Quantized:
         parts = {name: part.to(device) for name, part in self.parts.items()}
-        read = {_TILES: self._of_tiles, "Int4Tensor": self._of_pairs}.get(
-            self._type, self._of_bytes
-        )
-        quantized = read(parts)
-        numbers = [part for part in quantized[1:] if part is not None]
-        if self.scheme.values == "fp8":  # Its NaN is 0x7F, with either sign.
-            numbers.append(
-                torch.where((quantized.codes.view(torch.int8) & 127 == 127).any(), torch.nan, 0)
-            )
-        if not all(part.isfinite().all() for part in numbers):
+        readers = {_TILES: self._of_tiles, "Int4Tensor": self._of_pairs}
+        codes, *affine = quantized = readers.get(self._type, self._of_bytes)(parts)
+        has_nan = self.scheme.values == "fp8" and (codes.view(torch.int8) & 0x7F == 0x7F).any()
+        if has_nan or not all(part.isfinite().all() for part in affine if part is not None):
             raise AccelError(f"{self.name} holds NaN or infinite values.")
         return quantized
 

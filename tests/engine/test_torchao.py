@@ -161,6 +161,22 @@ def test_shards_that_are_fused_on_disk_and_updates(new_host, tmp_path):
     check(result, on_load(plain, "fp8wo", ranks=2), slice(4, 5))
 
 
+def test_quantized_embedding_and_a_rank_that_holds_only_padding(old_host, tmp_path):
+    """On a CPU, SGLang pads the one key-value head and its queries to two."""
+    configs = {"model.embed_tokens": schemes.config("fp8wo"), "_default": schemes.config("int8wo")}
+    model, settings = models.llama(num_key_value_heads=1), {"include_input_output_embeddings": True}
+    folder = schemes.save(model, tmp_path, ao.FqnToConfig(configs), **settings)
+    [result], _ = old_host.script(engine(folder, [GENERATE], tp_size=2))
+    assert check(result, schemes.load_saved(folder))["decoded"] == 2
+
+
+def test_one_scale_for_the_batch_is_not_cut_into_chunks(old_host, llama):
+    step = engine(llama, tp_size=2, enable_te=True, torchao_config="fp8dq-per_tensor")
+    results, outcome = old_host.script(step)
+    assert results is None
+    assert "these layers have one scale for the whole batch" in outcome.log
+
+
 def test_random_weights_take_the_schemes_of_the_config(old_host, mixed):
     [result], _ = old_host.script(engine(mixed, [], load_format="dummy"))
     report = result["info"]["accel_plugins"]["torchao"]

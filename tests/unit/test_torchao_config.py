@@ -61,6 +61,7 @@ NOT_SERVED = {
     "IntxWeightOnlyConfig": block(ao.FqnToConfig({"model.embed_tokens": INTX})),
     "with groups of 16": block(ao.Int4WeightOnlyConfig(16)),
     "int4_packing_format preshuffled": block(ao.Int4WeightOnlyConfig(64, False, "preshuffled")),
+    "int4_tile_packed_ntile 16": block(ao.Int4WeightOnlyConfig(int4_tile_packed_ntile=16)),
     "granularity PerGroup": block(ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32))),
     "weight_dtype float8_e5m2": block(ao.Float8WeightOnlyConfig(torch.float8_e5m2)),
     "activation_value_ub 100": block(FP8DQ(activation_value_ub=100.0)),
