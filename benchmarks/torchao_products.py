@@ -1,6 +1,7 @@
 """Time each torchao scheme on Llama-3-8B's layer shapes: torchao_products.py [SCHEME ...]
 
-Prints Markdown. Ours is what the engine would run, from a bf16 input to a bf16 result.
+Prints Markdown. Ours is what the engine would run, from a bf16 input to a bf16 result. Each is
+timed in turns with bf16, since the GPU's clock falls as it warms.
 """
 
 import functools
@@ -72,7 +73,7 @@ def microseconds(products, x, graph):
     calls = [functools.partial(product, x) for product in products]
     calls[0]()
     if graph:
-        return TIMER.median(calls, 9)
+        return TIMER.median(calls, 3)
     start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
     start.record()
     for call in calls:
@@ -82,29 +83,38 @@ def microseconds(products, x, graph):
     return start.elapsed_time(stop) * 1e3 / len(calls)
 
 
-def print_row(label, make, scheme=None):
-    cells = []
-    for outputs, inputs in layer_shapes(*LLAMA_3_8B):
-        weight = torch.randn(outputs, inputs, **PLACE) / inputs**0.5
-        products = make(scheme, weight, max(4, copies_to_outgrow_cache(weight.numel() // 2)))
-        # torchao's int8dq waits for the GPU in each call, so no graph can hold it.
-        graph = (make, str(scheme)) != (torchao, "int8dq")
-        times = [microseconds(products, torch.randn(n, inputs, **PLACE), graph) for n in ROWS]
-        cells.append(" / ".join(f"{time:.{int(time < 100)}f}" for time in times))
+def measure(scheme, makers, outputs, inputs):
+    """Microseconds for each maker and each of ROWS: the median of five turns."""
+    weight = torch.randn(outputs, inputs, **PLACE) / inputs**0.5
+    count = max(4, copies_to_outgrow_cache(weight.numel() // 2))
+    # torchao's int8dq waits for the GPU in each call, so no graph can hold it.
+    ways = [(m(scheme, weight, count), (m, scheme.name) != (torchao, "int8dq")) for m in makers]
+    times = []
+    for x in (torch.randn(rows, inputs, **PLACE) for rows in ROWS):
+        turns = [[microseconds(products, x, graph) for products, graph in ways] for _ in range(5)]
+        times.append(torch.tensor(turns).median(0).values)
+    return torch.stack(times, dim=1)
+
+
+def print_row(label, by_shape):
+    cells = [" / ".join(f"{v:.2f}" if v < 10 else f"{v:.0f}" for v in row) for row in by_shape]
     print(f"| {label} |", " | ".join(cells), "|", flush=True)
 
 
 @torch.no_grad()
 def main(names):
-    shapes = [f"{outputs}x{inputs}" for outputs, inputs in layer_shapes(*LLAMA_3_8B)]
-    print("| µs at", " / ".join(map(str, ROWS)), "rows |", " | ".join(shapes), "|")
+    shapes, plain = layer_shapes(*LLAMA_3_8B), []
+    sizes = " | ".join(f"{outputs}x{inputs}" for outputs, inputs in shapes)
+    print("| Time over bf16's, at", " / ".join(map(str, ROWS)), "rows |", sizes, "|")
     print("|---|" + "--:|" * len(shapes))
-    print_row("bf16", bf16)
     for name in names:
-        print_row(f"`{name}`", ours, SCHEMES[name])
-        print_row("the same in torchao", torchao, SCHEMES[name])
-        if name == "int4wo-64":
-            print_row("the same in Humming", humming)
+        makers = {"bf16": bf16, f"`{name}`": ours, "in torchao": torchao}
+        makers |= {"in Humming": humming} if name == "int4wo-64" else {}
+        times = torch.stack([measure(SCHEMES[name], makers.values(), *s) for s in shapes], dim=1)
+        plain.append(times[0])
+        for label, own in list(zip(makers, times, strict=True))[1:]:
+            print_row(label, own / times[0])
+    print_row("bf16, in µs", torch.stack(plain).median(0).values)
 
 
 if __name__ == "__main__":

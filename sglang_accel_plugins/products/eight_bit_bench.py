@@ -15,6 +15,9 @@ from sglang_accel_plugins.products.tuning import Bench, NotAtThisSize
 
 _ADDING_ERROR = 0.005
 """What fast accumulation may lose, as a share of the result. It lost 0.003 at a depth of 14,336."""
+_SEED = 0x5EED
+"""Not that of dummy weights. Input from the same random bits gives sums whose terms have one sign,
+and of those fast accumulation loses several percent."""
 
 
 def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
@@ -26,7 +29,7 @@ def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool
 def noise(weight: Fp8Weight, rows: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
     """Random input for a weight."""
     empty = weight.codes.new_empty((rows, weight.depth), dtype=dtype)
-    return empty.normal_(generator=torch.Generator(empty.device).manual_seed(seed))
+    return empty.normal_(generator=torch.Generator(empty.device).manual_seed(_SEED + seed))
 
 
 class EightBitBench(Bench[EightBitKernel]):

@@ -1,7 +1,7 @@
 """The launch settings of our kernels for packed weights that are worth timing."""
 
 from sglang_accel_plugins.kernels.fused import Fused
-from sglang_accel_plugins.kernels.hopper import Hopper
+from sglang_accel_plugins.kernels.hopper import Hopper, HopperWaves
 from sglang_accel_plugins.kernels.unpack import Unpack
 from sglang_accel_plugins.products.packed import PackedKernel
 
@@ -19,6 +19,8 @@ _HOPPER_TILES = {  # rows: (width, depth, warps, stages, registers)
     128: [(64, 64, 4, 4, 128), (128, 64, 4, 4, 128), (128, 64, 8, 4, 168)],
     256: [(128, 64, 8, 4, 168)],
 }
+# Warming up meets every number of its tiles, as long as no range of a plan spans more than two.
+_WAVES = HopperWaves(256, 128, 64, 8, 4, 1, 168)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 UNPACK: list[PackedKernel] = [Unpack(32, 256, 4), Unpack(64, 128, 4)]
 
@@ -33,10 +35,11 @@ def hopper_kernels(rows: int) -> list[PackedKernel]:
     heights = (
         [max(rows, 8)] if rows <= 64 else [h for h in (64, 128, 256) if h < 2 * rows <= 16 * h]
     )
-    return [
+    kernels: list[PackedKernel] = [
         Hopper(height, width, depth, warps, stages, splits, registers)
         for height in heights
         for width, depth, warps, stages, registers in _HOPPER_TILES[height]
         for splits in _SPLITS
         if splits <= (8 if rows <= 256 else 2)
     ]
+    return kernels + ([_WAVES] if rows > 256 else [])

@@ -6,6 +6,7 @@ import triton
 from torch.nn import functional
 
 from sglang_accel_plugins import environment
+from sglang_accel_plugins.kernels.hopper import Hopper
 from sglang_accel_plugins.kernels.packed import dequantize
 from sglang_accel_plugins.torchao.operators import round_input
 from sglang_accel_plugins.torchao.plans import choices
@@ -44,6 +45,28 @@ def test_every_weight_only_kernel_on_odd_shapes(scheme, dtype):
         weight = torchao_linear(scheme, *shape, dtype, "cuda")[0].weight
         ran |= check_every_kernel(weight, (1, 3, 9, 31, 33, 130, 777, 2050), choices(on_hopper()))
     assert ran == {"fused-early", "unpack", *(["hopper"] if on_hopper() else [])}
+
+
+@pytest.mark.parametrize("scheme", ["int4wo-64", "fp8wo"])
+def test_last_wave_in_smaller_tiles(scheme, monkeypatch):
+    if not on_hopper():
+        pytest.skip("needs a Hopper GPU")
+    launches, fill = [], Hopper.fill
+    monkeypatch.setattr(Hopper, "fill", lambda k, *rest: launches.append(k.rows) or fill(k, *rest))
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    weight = torchao_linear(scheme, (processors // 4 + 9) * 128, 256, torch.bfloat16, "cuda")[
+        0
+    ].weight
+    waves = [kernel for kernel in choices(True)[1024] if kernel.name == "hopper-waves"]
+    check_every_kernel(weight, (777, 1024, 300), {1024: waves})
+    assert launches == [256, 128, 256, 128, 256]
+
+
+@pytest.mark.parametrize("scheme", DYNAMIC)
+def test_dummy_weights_pass_the_check_of_kernels(scheme):
+    linear, weight = torchao_linear(scheme, 6144, 4096, torch.bfloat16, "cuda")
+    linear.load(0, weight.uniform_(-1e-3, 1e-3, generator=torch.Generator("cuda").manual_seed(0)))
+    assert warm_up([linear])["shapes"] == 1
 
 
 @both_types
