@@ -34,7 +34,8 @@ def serve(host, folder, dtype, variables=None, **settings):
 
 def check(label, answers, load, trained):
     """`load` gives the quantized model, with a kind of product for torchao's tensors."""
-    exact = reference.logprobs(load(schemes.emulated).float(), answers)
+    # transformers' own `float` refuses a model that it has loaded quantized.
+    exact = reference.logprobs(torch.nn.Module.float(load(schemes.emulated)), answers)
     theirs = reference.logprobs(load(schemes.own), answers)
     unquantized = reference.logprobs(reference.load(trained, device="cuda"), answers)
     ours = reference.engine_logprobs(answers)
