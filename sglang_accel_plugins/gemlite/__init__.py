@@ -18,7 +18,12 @@ from sglang_accel_plugins import (
     hookimpl,
 )
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
-from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
+from sglang_accel_plugins.requirements import (
+    check_16_bits,
+    check_unquantized,
+    device_problems,
+    library_problems,
+)
 
 # As in the `gemlite` extra. We use torchao's private HQQ solver and gemlite's kernel signatures.
 _TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
@@ -48,12 +53,7 @@ def accel_problems(device: str) -> Iterable[Problem]:
 @hookimpl
 def accel_check(settings: Settings, engine: EngineInfo) -> None:
     scheme = _scheme(settings)
-    if engine.quantization:
-        raise AccelError(
-            f"{scheme} needs 16-bit weights, but this model is already quantized "
-            f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
-            "or serve this one with --no-plugin gemlite."
-        )
+    check_unquantized("gemlite", str(scheme), engine)
     check_16_bits(str(scheme), engine)
     if engine.deterministic:
         raise AccelError(

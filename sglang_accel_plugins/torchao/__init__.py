@@ -23,7 +23,12 @@ from sglang_accel_plugins import (
     StoredLinear,
     hookimpl,
 )
-from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
+from sglang_accel_plugins.requirements import (
+    check_16_bits,
+    check_unquantized,
+    device_problems,
+    library_problems,
+)
 from sglang_accel_plugins.torchao import config
 from sglang_accel_plugins.torchao.scheme import HELP, Scheme
 
@@ -81,12 +86,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
             )
     else:
         schemes = {scheme := _scheme(settings)}
-        if engine.quantization:
-            raise AccelError(
-                f"{scheme} needs 16-bit weights, but this model is already quantized "
-                f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
-                "or serve this one with --no-plugin torchao."
-            )
+        check_unquantized("torchao", str(scheme), engine)
     check_16_bits("The torchao plugin", engine)
     if engine.deterministic:
         raise AccelError(

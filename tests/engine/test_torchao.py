@@ -189,6 +189,7 @@ REFUSED = {
     "Unknown scheme 'int4wo-48'. Valid torchao": ("wide", "--torchao-config", "int4wo-48"),
     "Valid torchao schemes are int4wo-32": ("wide", "--torchao-config", "int4-64"),
     "already in fp8dq-per_row and fp8wo and int8wo": ("mixed", "--torchao-config", "int8wo"),
+    "with --no-plugin torchao": ("wide", "--torchao-config", "int8wo", "--quantization", "fp8"),
     "already quantized (torchao)": ("mixed", "--plugin", "gemlite"),
     "--quantization asks for modelopt_fp8": ("mixed", "--quantization", "modelopt_fp8"),
     "from --load-format pt": ("mixed", "--load-format", "pt"),
