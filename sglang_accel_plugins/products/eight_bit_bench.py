@@ -16,8 +16,8 @@ from sglang_accel_plugins.products.tuning import Bench, NotAtThisSize
 _ADDING_ERROR = 0.005
 """What fast accumulation may lose, as a share of the result. It lost 0.003 at a depth of 14,336."""
 _SEED = 0x5EED
-"""Not that of dummy weights. Input from the same random bits gives sums whose terms have one sign,
-and of those fast accumulation loses several percent."""
+"""Not that of dummy weights: with theirs, every FP8 kernel fails the check. The same random bits
+probably give sums whose terms have one sign, of which fast accumulation loses the most."""
 
 
 def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
