@@ -2,7 +2,7 @@
 
 `sglang-accel compare` times one engine after the other. The CPU's speed drifts meanwhile, by more
 than the few percent that a short prefill gains. Here all engines are up at once, and all but one
-are stopped, so that each meets the same drift.
+are stopped, so that each meets the same drift. With --profile, each then shows where its time goes.
 """
 
 import multiprocessing
@@ -12,6 +12,8 @@ import signal
 import statistics
 import sys
 from collections import defaultdict
+
+from step_profile import profile
 
 from sglang_accel_plugins.cli import host_flags
 from sglang_accel_plugins.cli.measure import timer
@@ -37,9 +39,21 @@ def serve(flags, pipe):
                 figures[f"prefill, batch {size}"] = prefill
                 figures[f"decode step, batch {size}"] = (milliseconds(1 + STEPS) - prefill) / STEPS
             pipe.send(figures)
+        for size, milliseconds in timers.items():
+            profile(running, size, milliseconds)
+        pipe.send(None)
+        pipe.recv()  # Until it is killed with the others.
 
 
-def main(rounds, shared, *variants):
+def report(times, variants):
+    for figure, by_variant in times.items():
+        first = statistics.median(by_variant[variants[0]])
+        for variant, samples in by_variant.items():
+            median, span = statistics.median(samples), f"{min(samples):.2f}-{max(samples):.2f}"
+            print(f"{figure}, {variant}: {median:.2f} ms ({span}), {first / median:.3f}x as fast")
+
+
+def main(rounds, shared, *variants, profiling):
     context, engines = multiprocessing.get_context("spawn"), {}
     for variant in variants:
         ours, theirs = context.Pipe()
@@ -59,15 +73,17 @@ def main(rounds, shared, *variants):
                 for figure, time in pipe.recv().items():
                     times[figure][variant].append(time)
                 os.killpg(group, signal.SIGSTOP)
+        report(times, variants)
+        for variant, (group, pipe) in engines.items() if profiling else ():
+            print(variant, flush=True)
+            os.killpg(group, signal.SIGCONT)
+            pipe.send(False)
+            pipe.recv()
+            os.killpg(group, signal.SIGSTOP)
     finally:
         for group, _ in engines.values():
             os.killpg(group, signal.SIGKILL)
-    for figure, by_variant in times.items():
-        first = statistics.median(by_variant[variants[0]])
-        for variant, samples in by_variant.items():
-            median, span = statistics.median(samples), f"{min(samples):.2f}-{max(samples):.2f}"
-            print(f"{figure}, {variant}: {median:.2f} ms ({span}), {first / median:.3f}x as fast")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*(a for a in sys.argv[1:] if a != "--profile"), profiling="--profile" in sys.argv)

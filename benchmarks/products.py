@@ -1,77 +1,117 @@
-"""Time one product on Llama-3-8B's layer shapes, as a Markdown table: python benchmarks/products.py
+"""Time 4-bit products from 1 to 8,192 rows: python benchmarks/products.py FILE.json
 
-Ours is what the engine would run. The others are bf16 cuBLAS, torchao's int4 (tinygemm), and the
-best of the gemlite kernels that tuning may choose.
+Ours is what the engine would run. Gate and up include their activation, in every library.
+plot_products.py draws the result.
 """
 
 import functools
+import json
 import statistics
+import sys
+from pathlib import Path
 
+import others
 import torch
-from torchao.quantization import Int4WeightOnlyConfig, quantize_
-from weights import LLAMA_3_8B, layer_shapes, random_weight
+from tqdm import tqdm
+from weights import LLAMA_3_8B, LLAMA_3_70B, QWEN_2_5_7B, layer_shapes, random_linear
 
-from sglang_accel_plugins.gemlite.plans import CHOICES
 from sglang_accel_plugins.gemlite.warm_up import warm_up
-from sglang_accel_plugins.kernels.fused import new_arrivals
+from sglang_accel_plugins.kernels import row_steps
 from sglang_accel_plugins.kernels.timing import GraphTimer, copies_to_outgrow_cache
-from sglang_accel_plugins.products.packed import PLANS, Shape
+from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
 from sglang_accel_plugins.versions import installed_versions
 
-TINYGEMM = Int4WeightOnlyConfig(
-    group_size=64, int4_packing_format="tile_packed_to_4d", set_inductor_config=False
-)
-TIMER = GraphTimer()
-SPREADS = []
+MODELS = {
+    "Llama-3-8B": layer_shapes(*LLAMA_3_8B),
+    "Qwen2.5-7B": layer_shapes(*QWEN_2_5_7B),
+    "Llama-3-70B, TP 4": layer_shapes(*LLAMA_3_70B, 4),
+}
+LAYERS = ("qkv", "o", "gate and up", "down")
+# A cliff would be just past an edge of a plan's range, or of a tile.
+EDGES = (1, 8, 16, 32, 64, 128, 192, *range(256, 1024, 128), *range(1024, 2049, 256))
+ROWS = sorted({*EDGES, *(edge + 1 for edge in EDGES), 4, 48, 96, 3001, 4096, 6001, 8192})
+SLOW_US = 2000
 
 
-def microseconds(function, operands) -> float:
-    function(operands[0])
-    samples = TIMER.samples([functools.partial(function, operand) for operand in operands], 9)
-    SPREADS.append((max(samples) - min(samples)) / statistics.median(samples))
-    return statistics.median(samples)
+def ours(weight, count, layer, fp8_prefill=False):
+    given = ("gemlite-32-4-64", *weight.shape, layer == "gate and up", fp8_prefill, weight.dtype)
+    linears = [random_linear(*given) for _ in range(count)]
+    warm_up(linears)
+    return [functools.partial(linear.apply, bias=None) for linear in linears]
 
 
-def linears(outputs: int, inputs: int, count: int) -> torch.nn.Module:
-    place = {"device": "cuda", "dtype": torch.bfloat16, "bias": False}
-    return torch.nn.ModuleList(torch.nn.Linear(inputs, outputs, **place) for _ in range(count))
+def theirs(make):
+    def with_activation(weight, count, layer):
+        products = make(weight, count)
+        if layer != "gate and up":
+            return products
+        return [lambda x, f=product: row_steps.gate(f(x), in_fp8=False) for product in products]
+
+    return with_activation
 
 
-def print_row(rows: int, packed: list, plain: torch.nn.Module, int4: torch.nn.Module) -> None:
-    first, arrivals = packed[0], new_arrivals(torch.device("cuda"))
-    x = torch.randn(rows, first.depth, device="cuda", dtype=torch.bfloat16)
-    product = torch.ops.sglang_accel.packed_product
-    ours = microseconds(lambda w: product(x, w.words, w.affine, 4, w.kind, None, arrivals), packed)
-    cublas, tinygemm = (microseconds(lambda layer: layer(x), layers) for layers in (plain, int4))
-    gemlite = [
-        microseconds(functools.partial(kernel, x, bias=None, arrivals=arrivals), packed)
-        for kernel in CHOICES[rows]
-        if kernel.name.startswith("gemlite") and kernel.fits(first, rows)
-    ]
-    chosen = PLANS[Shape.of(first)][rows].name
-    times = [f"{time:.1f}" for time in (ours, cublas, tinygemm)]
-    cells = [f"{first.width}x{first.depth}", rows, chosen, *times]
-    cells.append(f"{min(gemlite):.1f}" if gemlite else "-")
-    print("|", " | ".join(map(str, cells)), "|")
+WAYS = {
+    "ours": ours,
+    "ours, FP8 prefill": functools.partial(ours, fp8_prefill=True),
+    "fp16": theirs(others.cublas),
+    "Humming": theirs(others.humming),
+    "gemlite": theirs(others.gemlite),
+    "tinygemm": theirs(others.tinygemm),
+}
+# The last two are far behind, and take the longest to time.
+TURNS = [*WAYS, *list(WAYS)[:-2] * 2]
+
+
+def dtype_of(way):
+    return torch.bfloat16 if way == "tinygemm" else torch.float16
+
+
+def input_of(way, layer, rows, inputs):
+    x = torch.randn(rows, inputs, dtype=dtype_of(way), device="cuda")
+    # The time for quantizing down's input is in that of gate and up.
+    quantized = "FP8" in way and layer == "down" and rows > MOST_16_BIT_ROWS
+    return row_steps.quantize(x) if quantized else x
+
+
+def measure(layer, outputs, inputs):
+    """Microseconds for each way, at each of ROWS. They take turns, since the GPU's clock drifts."""
+    weight, timer = torch.randn(outputs, inputs, device="cuda") / inputs**0.5, GraphTimer()
+    count = max(4, copies_to_outgrow_cache(weight.numel() // 2))
+    products = {way: make(weight.to(dtype_of(way)), count, layer) for way, make in WAYS.items()}
+    times = {way: [] for way in WAYS}
+    for rows in ROWS:
+        samples = {way: [] for way in WAYS}
+        for way in TURNS:
+            slow = times[way] and times[way][-1] > SLOW_US
+            x = input_of(way, layer, rows, inputs)
+            calls = [functools.partial(f, x) for f in products[way][: 1 if slow else count]]
+            calls[0]()
+            samples[way].append(timer.median(calls, 1 if rows > 512 else 3))
+        for way, own in samples.items():
+            times[way].append(round(statistics.median(own), 1))
+    return times
 
 
 @torch.no_grad()
-def main() -> None:
-    print(torch.cuda.get_device_name(), installed_versions("torch", "triton", "gemlite", "torchao"))
-    print("| Layer | Rows | Our kernel | Ours | bf16 | tinygemm | gemlite |")
-    print("|---|--:|---|--:|--:|--:|--:|")
-    for outputs, inputs in layer_shapes(*LLAMA_3_8B):
-        count = 2 * copies_to_outgrow_cache(outputs * inputs // 2)
-        packed = [random_weight("gemlite-32-4-64", outputs, inputs) for _ in range(count)]
-        plain, int4 = (linears(outputs, inputs, count) for _ in range(2))
-        quantize_(int4, TINYGEMM)
-        warm_up(packed[:1])
-        for rows in (1, 32, 128, 256, 1024):
-            print_row(rows, packed, plain, int4)
-    print(
-        f"Range over median: usually {statistics.median(SPREADS):.1%}, at most {max(SPREADS):.1%}"
-    )
+def main(file):
+    gpu = torch.cuda.get_device_properties(0)
+    work = [(m, *pair) for m, shapes in MODELS.items() for pair in zip(LAYERS, shapes, strict=True)]
+    result = {
+        "gpu": gpu.name,
+        "libraries": installed_versions("torch", "triton", "gemlite", "torchao", "humming-kernels"),
+        "bytes_per_us": 2 * (gpu.memory_clock_rate / 1000) * (gpu.memory_bus_width / 8),
+        # In 16 bits at the top clock. Each of Hopper's processors does 4,096 in a cycle.
+        "operations_per_us": 4096 * gpu.multi_processor_count * gpu.clock_rate / 1000,
+        "rows": ROWS,
+        "layers": [
+            {"model": model, "layer": layer, "shape": shape, "us": measure(layer, *shape)}
+            for model, layer, shape in tqdm(work)
+        ],
+    }
+    Path(file).write_text(json.dumps(result) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

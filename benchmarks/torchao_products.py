@@ -5,11 +5,10 @@ timed in turns with bf16, since the GPU's clock falls as it warms.
 """
 
 import functools
-import json
 import sys
 
+import others
 import torch
-from torch.nn import functional
 from torchao import quantization as ao
 from weights import LLAMA_3_8B, layer_shapes
 
@@ -35,38 +34,20 @@ def ours(scheme, weight, count):
 
 
 def bf16(scheme, weight, count):
-    return [functools.partial(functional.linear, weight=weight.clone()) for _ in range(count)]
+    return others.cublas(weight, count)
 
 
 def torchao(scheme, weight, count):
+    if scheme.values == "int4":
+        return others.tinygemm(weight, count, scheme.group)
     granularity = ao.PerTensor() if scheme.per_tensor else ao.PerRow()
     config = {
-        "int4": ao.Int4WeightOnlyConfig(scheme.group, int4_packing_format="tile_packed_to_4d"),
         "int8": ao.Int8WeightOnlyConfig(),
         "int8dq": ao.Int8DynamicActivationInt8WeightConfig(),
         "fp8": ao.Float8WeightOnlyConfig(),
         "fp8dq": ao.Float8DynamicActivationFloat8WeightConfig(granularity=granularity),
     }[scheme.values + "dq" * scheme.rounds_input]
-    linears = [torch.nn.Linear(*weight.shape[::-1], bias=False, **PLACE) for _ in range(count)]
-    ao.quantize_(torch.nn.ModuleList(linears), config)
-    return linears
-
-
-def humming(scheme, weight, count):
-    """With the launch settings that it picks itself. Only those for ROWS are compiled."""
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
-
-    layout = {"dtype": "uint4", "group_size": 64, "has_zero_point": True, "is_fp_zero_point": True}
-    with PLACE["device"]:
-        layers = [
-            HummingLayer(*weight.shape, layout, torch_dtype=weight.dtype) for _ in range(count)
-        ]
-    for layer in layers:
-        layer.load_from_unquantized(weight)
-        layer.transform()
-    settings = {n: json.dumps(get_heuristics_config(layer.humming_config, n)) for n in ROWS}
-    return [lambda x, f=layer: f(x, tuning_config=settings[len(x)]) for layer in layers]
+    return others.torchao(weight, count, config)
 
 
 def microseconds(products, x, graph):
@@ -109,7 +90,6 @@ def main(names):
     print("|---|" + "--:|" * len(shapes))
     for name in names:
         makers = {"bf16": bf16, f"`{name}`": ours, "in torchao": torchao}
-        makers |= {"in Humming": humming} if name == "int4wo-64" else {}
         times = torch.stack([measure(SCHEMES[name], makers.values(), *s) for s in shapes], dim=1)
         plain.append(times[0])
         for label, own in list(zip(makers, times, strict=True))[1:]:

@@ -1,21 +1,14 @@
-"""Random packed weights. Speed does not depend on how well they were quantized."""
+"""Layers with random packed weights. Speed does not depend on how well they were quantized."""
 
 import torch
 
 from sglang_accel_plugins import LinearLayer
 from sglang_accel_plugins.gemlite.linear import GemliteLinear
 from sglang_accel_plugins.gemlite.scheme import Scheme
-from sglang_accel_plugins.kernels.packed import PackedWeight
 
-
-def random_weight(scheme: str, outputs: int, inputs: int) -> PackedWeight:
-    layer = LinearLayer("", inputs, (outputs,), torch.bfloat16, torch.device("cuda"))
-    weight = GemliteLinear(layer, Scheme.parse(scheme)).weight
-    weight.words.view(torch.uint8).random_()
-    scale, offset = weight.affine.unbind(-1)
-    scale.uniform_(0.5, 1).mul_(0.1 / 2**weight.bits)
-    offset.copy_(scale * (1 - 2**weight.bits) / 2)
-    return weight
+LLAMA_3_8B = (4096, 14336, 32, 8)  # hidden size, MLP size, heads, key-value heads
+LLAMA_3_70B = (8192, 28672, 64, 8)
+QWEN_2_5_7B = (3584, 18944, 28, 4)
 
 
 def layer_shapes(hidden: int, mlp: int, heads: int, kv_heads: int, ranks: int = 1) -> list:
@@ -24,4 +17,18 @@ def layer_shapes(hidden: int, mlp: int, heads: int, kv_heads: int, ranks: int = 
     return [(q + 2 * kv, hidden), (hidden, q), (2 * mlp // ranks, hidden), (hidden, mlp // ranks)]
 
 
-LLAMA_3_8B = (4096, 14336, 32, 8)
+def random_linear(scheme, outputs, inputs, gated=False, fp8_prefill=False, dtype=torch.bfloat16):
+    def new(outputs, inputs):
+        layer = LinearLayer("", inputs, (outputs,), dtype, torch.device("cuda"))
+        return GemliteLinear(layer, Scheme.parse(scheme), fp8_prefill)
+
+    linear = new(outputs, inputs)
+    levels, groups = 2**linear.weight.bits, len(linear.weight.affine)
+    for first in range(0, outputs, 4096):
+        count = min(4096, outputs - first)
+        codes = torch.randint(levels, (count, inputs), dtype=torch.uint8, device="cuda")
+        scale = torch.empty(count, groups, device="cuda").uniform_(0.05 / levels, 0.1 / levels)
+        linear.store_packed(first, codes, torch.stack([scale, scale * (1 - levels) / 2], dim=-1))
+    if gated:
+        assert linear.fuse_gate(new(16, outputs // 2))
+    return linear

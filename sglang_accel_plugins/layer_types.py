@@ -106,6 +106,13 @@ class GateImplementation(Implementation, ABC):
         return False
 
 
+Norm = Callable[
+    ["torch.Tensor", "torch.Tensor | None", "torch.Tensor", float],
+    tuple["torch.Tensor", "torch.Tensor | None"],
+]
+"""From [rows, width], a residual to add first, the weight and epsilon: the result and the sum."""
+
+
 class LinearImplementation(Implementation, ABC):
     """Holds one linear layer's weights, and computes its product."""
 
@@ -126,6 +133,17 @@ class LinearImplementation(Implementation, ABC):
     @abstractmethod
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Multiply [..., inputs] to [..., outputs]."""
+
+    def fuse_norm(self) -> Norm | None:
+        """An RMSNorm whose result only `apply` gets, so that it can have any form."""
+        return None
+
+    def fuse_gate(self, following: LinearImplementation) -> bool:
+        """Say whether `apply` from now on returns SiLU of its first shard times the second.
+
+        Only `following.apply` gets that result, so it can have any form.
+        """
+        return False
 
 
 @dataclass(frozen=True)
@@ -171,13 +189,6 @@ class StaticFp8:
     """If given, the layer returns SiLU of its first half times the second, in FP8 of this scale."""
 
 
-Norm = Callable[
-    ["torch.Tensor", "torch.Tensor | None", "torch.Tensor", float],
-    tuple["torch.Tensor", "torch.Tensor | None"],
-]
-"""From [rows, width], a residual to add first, the weight and epsilon: the result and the sum."""
-
-
 class StoredLinear(LinearImplementation):
     """A layer that the checkpoint holds already quantized.
 
@@ -215,14 +226,3 @@ class StoredLinear(LinearImplementation):
     def static_fp8(self) -> StaticFp8 | None:
         """Lets another plugin send the input between ranks in FP8, or multiply by itself."""
         return None
-
-    def fuse_norm(self) -> Norm | None:
-        """An RMSNorm whose result only `apply` gets, so that it can have any form."""
-        return None
-
-    def fuse_gate(self, following: StoredLinear) -> bool:
-        """Say whether `apply` from now on returns SiLU of its first shard times the second.
-
-        Only `following.apply` gets that result, so it can have any form.
-        """
-        return False

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
 
@@ -84,8 +84,9 @@ class Manager:
         merged: dict[str, Option] = {}
         for plugin in self.plugins.values():
             for option in plugin.options:
-                earlier = f"{merged[option.name].help} " if option.name in merged else ""
-                merged[option.name] = Option(option.name, earlier + option.help, option.type)
+                earlier = merged.setdefault(option.name, option)
+                if option.help not in earlier.help:
+                    merged[option.name] = replace(earlier, help=f"{earlier.help} {option.help}")
         return list(merged.values())
 
     def describe(
@@ -97,15 +98,16 @@ class Manager:
                 return name, checkpoint
         return None
 
-    def select(self, settings: Settings) -> list[Plugin]:
-        """The plugins that these settings turn on."""
+    def select(self, settings: Settings, early: bool = False) -> list[Plugin]:
+        """The plugins that these settings turn on. `early` is before the checkpoint is known."""
         self._check_names(settings)
         asked = [
             plugin
             for plugin in self.plugins.values()
             if plugin.name in settings.plugins or plugin.ask("accel_wanted", settings=settings)
         ]
-        self._check_options_are_used(settings, asked)
+        options = [option for option in self.options if not (early and option.for_checkpoints)]
+        self._check_are_used(options, settings, asked)
         return [plugin for plugin in asked if plugin.name not in settings.no_plugins]
 
     def _check_names(self, settings: Settings) -> None:
@@ -119,9 +121,11 @@ class Manager:
             if name in self.broken:
                 raise AccelError(f"The {name} plugin failed to load: {self.broken[name]}")
 
-    def _check_options_are_used(self, settings: Settings, asked: list[Plugin]) -> None:
+    def _check_are_used(
+        self, options: list[Option], settings: Settings, asked: list[Plugin]
+    ) -> None:
         """An option that no plugin acts on would leave the engine stock without a word."""
-        for option in self.options:
+        for option in options:
             owners = {
                 plugin.name
                 for plugin in self.plugins.values()

@@ -7,7 +7,7 @@ from typing import Any
 Report = dict[str, dict[str, Any]]
 _COUNTS = {
     *("layers", "norms", "activations"),
-    *("fused_norms", "fused_activations", "kv_scales", "decoded"),
+    *("fp8_prefill", "fused_norms", "fused_activations", "kv_scales", "decoded"),
 }
 
 

@@ -8,6 +8,9 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem
 from sglang_accel_plugins.versions import installed_version
 
+FOR_FP8_INPUT = ((8, 9), "an L4, an RTX 40, an H100")
+"""For `device_problems`."""
+
 
 def library_problems(needs: Mapping[str, str]) -> Iterator[Problem]:
     for library, needed in needs.items():

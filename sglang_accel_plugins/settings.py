@@ -19,6 +19,8 @@ class Option:
     """What the option does and which values it takes. Errors quote it."""
     type: builtins.type[str | int | float | bool] = str
     """`bool` makes a flag that takes no value."""
+    for_checkpoints: bool = False
+    """Whether it may be meant for a plugin that only the checkpoint turns on."""
 
     @property
     def flag(self) -> str:

@@ -16,6 +16,7 @@ from sglang_accel_plugins import (
     Problem,
     Settings,
     hookimpl,
+    prefill,
 )
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
 from sglang_accel_plugins.requirements import (
@@ -36,7 +37,7 @@ def _scheme(settings: Settings) -> Scheme:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [Option("torchao_config", HELP)]
+    return [Option("torchao_config", HELP), prefill.OPTION]
 
 
 @hookimpl
@@ -55,6 +56,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
     scheme = _scheme(settings)
     check_unquantized("gemlite", str(scheme), engine)
     check_16_bits(str(scheme), engine)
+    prefill.check(settings, engine, [scheme.bits])
     if engine.deterministic:
         raise AccelError(
             f"{scheme} picks its kernel by batch size, so results vary slightly with the batch. "
@@ -70,14 +72,16 @@ def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation
         return LeftAlone("narrower than one group")
     if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
         return LeftAlone("the model keeps it in 32 bits")
-    return GemliteLinear(layer, _scheme(settings))
+    return GemliteLinear(layer, _scheme(settings), prefill.in_fp8(settings))
 
 
 @hookimpl
 def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    details = {"scheme": str(_scheme(settings))}
+    from sglang_accel_plugins.products.packed_linear import summarize
+
+    details = {"scheme": str(_scheme(settings)), **summarize(linears)}
     if engine.device != "cuda":
         return details
     from sglang_accel_plugins.gemlite.warm_up import warm_up
 
-    return details | warm_up([linear.weight for linear in linears])
+    return details | warm_up(linears)

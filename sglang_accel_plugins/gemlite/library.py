@@ -11,7 +11,9 @@ from typing import Any, ClassVar
 import torch
 import triton.language as tl
 
+from sglang_accel_plugins.kernels import row_steps
 from sglang_accel_plugins.kernels.packed import PackedWeight
+from sglang_accel_plugins.products.packed import PackedKernel
 
 _TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -67,8 +69,9 @@ def _arguments(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> dict
     }
 
 
-def _finish(out: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    return (out if bias is None else out + bias).to(dtype)
+def _finish(out: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    out = (out if bias is None else out + bias).to(weight.affine.dtype)
+    return row_steps.gate(out, in_fp8=False) if weight.gated else out
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class GemliteGemv:
             num_warps=self.warps,
             num_stages=1,
         )
-        return _finish(out, bias, x.dtype)
+        return _finish(out, weight, bias)
 
 
 @dataclass(frozen=True)
@@ -151,4 +154,11 @@ class GemliteGemm:
             num_warps=4,
             num_stages=1,
         )
-        return _finish(out, bias, x.dtype)
+        return _finish(out, weight, bias)
+
+
+def candidates(rows: int) -> list[PackedKernel]:
+    """Those that tuning tries."""
+    if rows == 1:
+        return [GemliteGemv(128, 16, 1), GemliteGemv(256, 32, 2)]
+    return [GemliteGemm(max(rows, 16), 64, 64, 8)] if rows <= 64 else []

@@ -3,15 +3,20 @@
 import torch
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.gemlite.quantize import quantize_into
+from sglang_accel_plugins.gemlite.quantize import quantize
 from sglang_accel_plugins.gemlite.scheme import Scheme
+from sglang_accel_plugins.kernels.layout import padded_slabs
 from sglang_accel_plugins.products.packed_linear import PackedLinear
+
+_SLAB = 1 << 24  # The solver holds about eight fp32 copies of what it is given.
 
 
 class GemliteLinear(PackedLinear):
-    def __init__(self, layer: LinearLayer, scheme: Scheme) -> None:
-        super().__init__(layer, scheme.bits, scheme.group, packing=scheme.packing)
+    def __init__(self, layer: LinearLayer, scheme: Scheme, fp8_prefill: bool = False) -> None:
+        super().__init__(layer, scheme.bits, scheme.group, scheme.packing, fp8_prefill=fp8_prefill)
 
     def load(self, first_output: int, weight: torch.Tensor) -> None:
-        quantize_into(self.weight, first_output, weight)
-        self.reset_arrivals()
+        own = self.weight
+        for slab in padded_slabs(weight, own.depth, max(1, _SLAB // own.depth)):
+            self.store_packed(first_output, *quantize(slab, own.bits, own.group))
+            first_output += len(slab)

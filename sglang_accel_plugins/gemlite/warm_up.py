@@ -1,25 +1,13 @@
-"""Plans for the plugin's weights."""
+"""Plans for the plugin's layers."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from sglang_accel_plugins.gemlite.plans import CHOICES, shipped_plan
-from sglang_accel_plugins.kernels.packed import PackedWeight
-from sglang_accel_plugins.products import tuning
-from sglang_accel_plugins.products.packed import Shape
-from sglang_accel_plugins.products.packed_bench import PackedBench
+from sglang_accel_plugins.gemlite.library import candidates
+from sglang_accel_plugins.products import packed_warm_up, tuning
+from sglang_accel_plugins.products.packed_linear import PackedLinear
 
 
-def _bench(weight: PackedWeight) -> PackedBench:
-    bench = PackedBench(weight, CHOICES)
-    bench.shipped = shipped_plan(torch.cuda.get_device_name(), weight)
-    return bench
-
-
-def warm_up(weights: Sequence[PackedWeight]) -> dict[str, Any]:
-    shapes = {Shape.of(weight): weight for weight in weights}
-    benches = [functools.partial(_bench, weight) for weight in shapes.values()]
+def warm_up(linears: Sequence[PackedLinear]) -> dict[str, Any]:
+    benches = packed_warm_up.benches(linears, candidates)
     return tuning.warm_up("gemlite", ("torch", "triton", "gemlite"), benches)

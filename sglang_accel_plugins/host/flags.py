@@ -97,4 +97,5 @@ def _taking_our_keywords(server_args_class: Any) -> Callable[..., Any]:
 def _attach(server_args: Any, values: dict[str, Any]) -> None:
     plugins = manager.installed()
     server_args._accel_settings = read_settings(values, plugins.options)
-    plugins.select(server_args._accel_settings)  # A misspelt name need not wait for a download.
+    # A misspelt name need not wait for a download.
+    plugins.select(server_args._accel_settings, early=True)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from sglang.srt.layers.layernorm import RMSNorm
 
+from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.stored import StoredMethod
-from sglang_accel_plugins.layer_types import Norm, StoredLinear
+from sglang_accel_plugins.layer_types import LinearImplementation, Norm
 
 # A decoder layer's class, its attention's and its MLP's.
 _KNOWN_LAYERS = {
@@ -73,10 +74,11 @@ def _class_name(part: object) -> str:
     return f"{type(part).__module__}.{type(part).__name__}".removeprefix("sglang.srt.models.")
 
 
-def _implementation(linear: Any) -> StoredLinear | None:
+def _implementation(linear: Any) -> LinearImplementation | None:
     method = linear.quant_method
-    whole = isinstance(method, StoredMethod) and not method.unquantized
-    return method.implementation if whole else None
+    if isinstance(method, StoredMethod):
+        return None if method.unquantized else method.implementation
+    return method.implementation if isinstance(method, PluginMethod) else None
 
 
 def norm_variant(norm: Any) -> str | None:
@@ -90,7 +92,7 @@ def norm_variant(norm: Any) -> str | None:
     return None
 
 
-def _fuse_norm(norm: Any, linear: StoredLinear | None) -> bool:
+def _fuse_norm(norm: Any, linear: LinearImplementation | None) -> bool:
     plain = type(norm) is RMSNorm and norm.has_weight and not norm_variant(norm)
     fused = linear.fuse_norm() if plain and linear else None
     if fused is not None:

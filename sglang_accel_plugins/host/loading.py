@@ -13,7 +13,7 @@ from sglang_accel_plugins import manager
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host import flags, layers, overlap, preflight, rowwise, seams
+from sglang_accel_plugins.host import flags, fusion, layers, overlap, preflight, rowwise, seams
 from sglang_accel_plugins.host.method import PluginMethod
 from sglang_accel_plugins.host.staging import Staging
 from sglang_accel_plugins.host.stored import StoredMethod
@@ -80,8 +80,8 @@ class Load:
 
     def finish(self, runner: Any) -> None:
         dummy = runner.load_config.load_format == "dummy"
+        resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
         if self.stored:
-            resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
             self.activation.close_stored(self.stored.finish(dummy, resolved))
         for staging in self._stagings:
             if dummy:
@@ -89,6 +89,8 @@ class Load:
             staging.check_loaded()
         if self._progress is not None:
             self._progress.close()
+        if self._may_fuse(resolved):
+            fusion.fuse(runner.model, resolved)
         if self.activation.replaces(*rowwise.KINDS):
             rowwise.hand_over(runner.model, self.activation)
             if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
@@ -108,6 +110,17 @@ class Load:
         stored = sum(linear.stored_bytes for linear in self.activation.linears)
         peak = torch.cuda.max_memory_allocated() if runner.device == "cuda" else None
         self.memory = {"weight_bytes": hosts + stored, "load_peak_bytes": peak}
+
+    def _may_fuse(self, resolved: Any) -> bool:
+        """Not where another plugin is there for those layers, or something reads what they make.
+
+        An FP8 model fuses by itself, in a form that the other plugins know.
+        """
+        return bool(self._stagings or self.is_encoded) and not (
+            self.activation.replaces(*rowwise.KINDS, ParallelModel)
+            or resolved.enable_lora
+            or resolved.lora_paths
+        )
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
         if isinstance(self.stored, Fp8Model) and (name := self.activation.serves_checkpoint):

@@ -65,7 +65,7 @@ def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
     if flags.are_checked(server_args):
         return original(server_args)
     with flags.plain_errors(server_args):
-        asked = manager.installed().select(flags.settings_of(server_args))
+        asked = manager.installed().select(flags.settings_of(server_args), early=True)
         if asked:
             _check_host()
             _replace_torch_native_llama(server_args)

@@ -80,6 +80,7 @@ FIELDS = tuple(
         "weight_cache_mode",
         "enable_deterministic_inference",
         "enable_lora",
+        "lora_paths",
         "moe_dense_tp_size",
         "speculative_algorithm",
         "tp_size",

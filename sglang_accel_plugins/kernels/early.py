@@ -13,7 +13,7 @@ def _is_hopper_or_later() -> bool:
     return torch.cuda.get_device_capability()[0] >= 9
 
 
-def early_start(rows: int = 1, allowed: bool = True) -> dict[str, Any]:
+def early_start(rows: int = 1) -> dict[str, Any]:
     """The launch options. They shorten decode steps, and prefill was slower with them."""
-    early = allowed and rows <= MOST_EARLY_ROWS and _is_hopper_or_later()
+    early = rows <= MOST_EARLY_ROWS and _is_hopper_or_later()
     return {"EARLY": early, "launch_pdl": early}

@@ -9,6 +9,7 @@ import triton
 from sglang_accel_plugins.kernels.early import early_start
 from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
 from sglang_accel_plugins.kernels.packed import PackedWeight, depth_multiple
+from sglang_accel_plugins.kernels.packed_steps import MOST_SHARED_ROWS
 
 MAX_SHARED_TILES = 1024
 
@@ -33,23 +34,34 @@ class Tiled:
     splits: int
     """How many programs share each output tile."""
 
+    def share(
+        self, weight: PackedWeight, rows: int, steps_at_once: int = 1
+    ) -> tuple[int, int, torch.Tensor]:
+        """The steps of the depth for each program, the splits that this makes, and their sums."""
+        steps = steps_at_once * triton.cdiv(weight.depth, self.depth * steps_at_once * self.splits)
+        splits = triton.cdiv(weight.depth, steps * self.depth)
+        size = (splits, rows, weight.width) if splits > 1 else 1
+        return steps, splits, weight.affine.new_empty(size, dtype=torch.float32)
+
     def tiles(self, weight: PackedWeight, rows: int) -> tuple[int, int]:
         return -(-rows // self.rows), -(-weight.width // self.width)
 
     def can_share(self, weight: PackedWeight, rows: int) -> bool:
-        """Whether the counters suffice, and the offsets of the sums fit 32 bits."""
+        """Whether counters and registers suffice, and the offsets of the sums fit 32 bits."""
         down, across = self.tiles(weight, rows)
-        counted = self.splits == 1 or down * across <= MAX_SHARED_TILES
+        counted = self.splits == 1 or (
+            down * across <= MAX_SHARED_TILES and self.rows <= MOST_SHARED_ROWS
+        )
         return counted and rows * self.splits * weight.width < 1 << 31
 
 
 class Fused(Tiled):
     name: ClassVar[str] = "fused"
-    early: ClassVar[bool] = False
 
     def fits(self, weight: PackedWeight, rows: int) -> bool:
         return (
-            weight.depth % self.depth == 0
+            weight.fp8_scales is None
+            and weight.depth % self.depth == 0
             and self.depth % depth_multiple(weight.bits) == 0
             and self.splits <= weight.depth // self.depth
             and weight.words.numel() < 1 << 31
@@ -64,11 +76,8 @@ class Fused(Tiled):
         arrivals: torch.Tensor,
     ) -> torch.Tensor:
         rows, depth = x.shape
-        all_steps = depth // self.depth
-        steps = triton.cdiv(all_steps, self.splits)
-        splits = triton.cdiv(all_steps, steps)
-        out = x.new_empty((rows, weight.width))
-        partial = x.new_empty((splits, *out.shape) if splits > 1 else 1, dtype=torch.float32)
+        steps, splits, partial = self.share(weight, rows)
+        out = weight.new_result(rows)
         fused_kernel[(*self.tiles(weight, rows), splits)](
             x,
             weight.words,
@@ -85,18 +94,12 @@ class Fused(Tiled):
             BITS=weight.bits,
             KIND=weight.kind,
             GROUP=weight.kernel_group,
+            GATED=weight.gated,
             TILE_ROWS=self.rows,
             TILE_WIDTH=self.width,
             TILE_DEPTH=self.depth,
             STAGES=self.stages,
             num_warps=self.warps,
-            **early_start(allowed=self.early),
+            **early_start(),
         )
         return out
-
-
-class EarlyFused(Fused):
-    """It fetches its first weights while the kernel before it ends."""
-
-    name = "fused-early"
-    early = True

@@ -119,6 +119,7 @@ def fused_kernel(
     BITS: gl.constexpr,
     KIND: gl.constexpr,
     GROUP: gl.constexpr,
+    GATED: gl.constexpr,
     TILE_ROWS: gl.constexpr,
     TILE_WIDTH: gl.constexpr,
     TILE_DEPTH: gl.constexpr,
@@ -200,4 +201,15 @@ def fused_kernel(
     total = total.reshape(TILE_WIDTH // (32 * warps), 2, warps, 2, 8, TILE_ROWS)
     total = total.permute(5, 0, 2, 4, 1, 3).reshape(TILE_ROWS, TILE_WIDTH)
     total = gl.convert_layout(total, gl.BlockedLayout([1, 4], [4, 8], [1, warps], [1, 0]))
-    store_sum(total, out_ptr, bias_ptr, partial_ptr, arrivals_ptr, rows, width, has_bias)
+    store_sum(
+        total,
+        (first_row, 0),
+        out_ptr,
+        bias_ptr,
+        partial_ptr,
+        arrivals_ptr,
+        rows,
+        width,
+        has_bias,
+        GATED,
+    )

@@ -1,5 +1,6 @@
 """The product on Hopper's own tensor-core instruction, for any number of rows."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -8,11 +9,12 @@ import triton
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from sglang_accel_plugins.kernels import fp8_rows, row_steps
 from sglang_accel_plugins.kernels.fused import Tiled
 from sglang_accel_plugins.kernels.hopper_kernel import hopper_kernel
 from sglang_accel_plugins.kernels.packed import PackedWeight
 
-_SWIZZLED, _PLAIN = NVMMASharedLayout(128, 16, 2), NVMMASharedLayout(0, 32, 2)
+_PLAIN = NVMMASharedLayout(0, 32, 2)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Hopper(Tiled):
     def fits(self, weight: PackedWeight, rows: int) -> bool:
         return (
             weight.packing == 32
-            and weight.bits in (4, 8)
+            and weight.bits in ((4, 8) if weight.fp8_scales is None else (4,))
             and self.splits <= triton.cdiv(weight.depth, 2 * self.depth)
             and self.can_share(weight, rows)
         )
@@ -39,9 +41,13 @@ class Hopper(Tiled):
         bias: torch.Tensor | None,
         arrivals: torch.Tensor,
     ) -> torch.Tensor:
-        out = x.new_empty((len(x), weight.width))
-        self.fill(out, range(weight.width), x, weight, bias, arrivals)
-        return out
+        out = weight.new_result(len(x))
+        for kernel, columns in self.launches(weight, len(x)):
+            kernel.fill(out, columns, x, weight, bias, arrivals)
+        return row_steps.quantize(out) if weight.gated and weight.fp8_scales is not None else out
+
+    def launches(self, weight: PackedWeight, rows: int) -> list[tuple["Hopper", range]]:
+        return [(self, range(weight.width))]
 
     def fill(
         self,
@@ -54,10 +60,13 @@ class Hopper(Tiled):
     ) -> None:
         """All columns, or without splits, some whole tiles of them."""
         (rows, depth), first = x.shape, columns.start
-        all_steps = 2 * triton.cdiv(depth, 2 * self.depth)
-        steps = 2 * triton.cdiv(all_steps, 2 * self.splits)
-        splits = triton.cdiv(all_steps, steps)
-        partial = x.new_empty((splits, *out.shape) if splits > 1 else 1, dtype=torch.float32)
+        steps, splits, partial = self.share(weight, rows, steps_at_once=2)
+        scales = (partial, partial)  # Not read.
+        if weight.fp8_scales is not None:
+            assert 2 * rows >= self.rows
+            x, row_scales = fp8_rows.parts(x)
+            scales = (row_scales, weight.fp8_scales[first:])
+        swizzled = NVMMASharedLayout(128, 8 * x.element_size(), 2)
         height, groups = (
             self.depth * weight.bits // 32,
             triton.cdiv(self.depth, weight.kernel_group),
@@ -65,21 +74,26 @@ class Hopper(Tiled):
         words, affine = weight.words[:, first:], weight.affine.view(torch.int32)[:, first:, 0]
         hopper_kernel[triton.cdiv(rows, self.rows), triton.cdiv(len(columns), self.width), splits](
             # Not its own strides: with one row, the first can be anything.
-            TensorDescriptor(x, [rows, depth], [depth, 1], [self.rows, self.depth], _SWIZZLED),
+            TensorDescriptor(
+                x, [rows, depth], [depth, 1], [max(self.rows // 2, 8), self.depth], swizzled
+            ),
             TensorDescriptor.from_tensor(words, [height, self.width], _PLAIN),
             TensorDescriptor.from_tensor(affine, [groups, self.width], _PLAIN),
+            *scales,
             out if bias is None else bias[first:],  # One compiled kernel serves both cases.
-            out[:, first:],
+            out[:, first // 2 if weight.gated else first :],
             partial,
             arrivals,
             rows,
             weight.width,
             steps,
-            all_steps,
+            2 * triton.cdiv(depth, 2 * self.depth),
             int(bias is not None),
             BITS=weight.bits,
             KIND=weight.kind,
             GROUP=weight.kernel_group,
+            GATED=weight.gated,
+            HEIGHT=self.rows,
             STAGES=self.stages,
             num_warps=self.warps,
             maxnreg=self.registers,
@@ -98,21 +112,16 @@ class HopperWaves(Hopper):
     def fits(self, weight: PackedWeight, rows: int) -> bool:
         return weight.width % self.width == 0 and super().fits(weight, rows)
 
-    def __call__(
-        self,
-        x: torch.Tensor,
-        weight: PackedWeight,
-        bias: torch.Tensor | None,
-        arrivals: torch.Tensor,
-    ) -> torch.Tensor:
-        processors = torch.cuda.get_device_properties(x.device).multi_processor_count
-        down, across = self.tiles(weight, len(x))
+    def launches(self, weight: PackedWeight, rows: int) -> list[tuple[Hopper, range]]:
+        processors = processor_count(weight.words.device)
+        down, across = self.tiles(weight, rows)
         whole = down * across // processors * processors // down
-        if not whole or 2 * down * (across - whole) > processors:
-            whole = across
-        out, edge = x.new_empty((len(x), weight.width)), whole * self.width
-        self.fill(out, range(edge), x, weight, bias, arrivals)
-        if edge < weight.width:
-            halved = replace(self, rows=self.rows // 2)
-            halved.fill(out, range(edge, weight.width), x, weight, bias, arrivals)
-        return out
+        if whole in (0, across) or 2 * down * (across - whole) > processors:
+            return super().launches(weight, rows)
+        edge, halved = whole * self.width, replace(self, rows=self.rows // 2)
+        return [(self, range(edge)), (halved, range(edge, weight.width))]
+
+
+@functools.cache
+def processor_count(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

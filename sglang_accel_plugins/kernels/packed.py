@@ -1,14 +1,17 @@
 """Low-bit weights in gemlite's layout, and the plain PyTorch reference for their product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+
+from sglang_accel_plugins.kernels.fp8.reference import FP8, LARGEST, SMALLEST_SCALE
 
 WORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 # Rows of `words` and `affine` must start on 16-byte boundaries, even with one-byte words.
 WIDTH_MULTIPLE = 16
 FP8_UNIT = 256
+_MANTISSA = (1 << 23) - 1  # of fp32
 _REFERENCE_SLAB = 1 << 24  # weights that the reference unpacks at a time
 
 
@@ -29,6 +32,10 @@ class PackedWeight:
     kind: str = "plain"
     """A code's value: "plain" is the number itself, and "centered" has half its range taken off.
     "fp8" is e4m3 divided by FP8_UNIT, which keeps small scales out of fp16's subnormal range."""
+    gated: bool = False
+    """Whether the columns are a gate and its up in turn. The result is SiLU(gate) * up then."""
+    fp8_scales: torch.Tensor | None = None
+    """[width]. With these, the weights are rounded to FP8, and kernels take `fp8_rows`."""
 
     @property
     def packing(self) -> int:
@@ -37,6 +44,10 @@ class PackedWeight:
     @property
     def width(self) -> int:
         return self.words.shape[1]
+
+    @property
+    def result_width(self) -> int:
+        return self.width // 2 if self.gated else self.width
 
     @property
     def depth(self) -> int:
@@ -52,7 +63,10 @@ class PackedWeight:
         return self.group if self.affine.shape[0] > 1 else 1 << 30
 
     def clone(self) -> "PackedWeight":
-        return PackedWeight(self.words.clone(), self.affine.clone(), self.bits, self.kind)
+        return replace(self, words=self.words.clone(), affine=self.affine.clone())
+
+    def new_result(self, rows: int) -> torch.Tensor:
+        return self.affine.new_empty((rows, self.result_width))
 
 
 def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
@@ -64,8 +78,20 @@ def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
 
 def _values(codes: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     if weight.kind == "fp8":
-        return codes.to(torch.uint8).view(torch.float8_e4m3fn).float().div_(FP8_UNIT)
+        return codes.to(torch.uint8).view(FP8).float().div_(FP8_UNIT)
     return codes.float().sub_(1 << weight.bits - 1) if weight.kind == "centered" else codes.float()
+
+
+def fit_fp8_scales(weight: PackedWeight, columns: torch.Tensor) -> torch.Tensor:
+    """For each column, the smallest power of two that brings all its possible weights into FP8.
+
+    Dividing by a power of two is exact, so every kernel rounds a weight to the same FP8 value.
+    """
+    scale, offset = weight.affine[:, columns].float().unbind(-1)
+    ends = _values(torch.tensor([0, (1 << weight.bits) - 1], device=scale.device), weight)
+    largest = (ends[:, None, None] * scale + offset).abs().amax((0, 1))
+    bits = (largest / LARGEST).clamp(min=SMALLEST_SCALE).view(torch.int32)
+    return ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
 
 
 def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tensor:
@@ -76,6 +102,9 @@ def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tens
     scale, offset = weight.affine[:, None, columns].float().unbind(-1)
     grouped = _values(codes.reshape(len(scale), weight.group, -1), weight)
     values = grouped.mul_(scale.contiguous()).add_(offset.contiguous())
+    if weight.fp8_scales is not None:  # By way of fp16, in which the kernels unpack.
+        scales = weight.fp8_scales[columns]
+        values = values.div_(scales).half().to(FP8).float().mul_(scales)
     return values.flatten(0, 1).to(weight.affine.dtype)
 
 
@@ -86,7 +115,12 @@ def reference_product(
     step = max(1, _REFERENCE_SLAB // weight.depth)
     slabs = (dequantize(weight, slice(at, at + step)) for at in range(0, weight.width, step))
     out = torch.cat([x.float() @ slab.float() for slab in slabs], dim=-1)
-    return (out if bias is None else out + bias).to(x.dtype)
+    out = out if bias is None else out + bias
+    return (reference_gate(out) if weight.gated else out).to(x.dtype)
+
+
+def reference_gate(both: torch.Tensor) -> torch.Tensor:
+    return F.silu(both[..., ::2]) * both[..., 1::2]
 
 
 def pad_last(tensor: torch.Tensor, size: int) -> torch.Tensor:

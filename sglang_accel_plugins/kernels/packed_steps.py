@@ -4,6 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Its name in Triton 3.6.
+MOST_SHARED_ROWS = 128
+"""A taller tile leaves no registers for adding up splits."""
+_MOST_SHARED_ROWS = gl.constexpr(MOST_SHARED_ROWS)
 
 
 @gluon.jit
@@ -19,7 +22,7 @@ def let_next_kernel_start() -> None:
 
 
 @gluon.jit
-def _halves(pairs: gl.tensor, dtype: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def halves(pairs: gl.tensor, dtype: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     low = pairs.to(gl.int16).to(dtype, bitcast=True)
     return low, (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
 
@@ -34,7 +37,7 @@ def _integers(
     table: gl.constexpr = 0xAE if INVERT else 0xEA
     and_or: gl.constexpr = f"lop3.b32 $0, $1, {MASK * 0x10001}, {exponents}, {table};"
     pairs = gl.inline_asm_elementwise(and_or, "=r,r", [words], gl.int32, True, 1)
-    low, high = _halves(pairs, dtype)
+    low, high = halves(pairs, dtype)
     return gl.join(low, high)
 
 
@@ -48,7 +51,7 @@ def _small_floats(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
         f"{{ .reg .b32 a, b; shl.b32 a, $1, 8; shl.b32 b, $1, {shift}; and.b32 b, b, {rest};"
         f"lop3.b32 $0, a, 0x80008000, b, 0xEA; }}"
     )
-    low, high = _halves(gl.inline_asm_elementwise(move, "=r,r", [words], gl.int32, True, 1), dtype)
+    low, high = halves(gl.inline_asm_elementwise(move, "=r,r", [words], gl.int32, True, 1), dtype)
     values = gl.join(low, high)
     if dtype == gl.bfloat16:
         values *= 2.0**112
@@ -71,13 +74,31 @@ def weight_pairs(
     else:
         base: gl.constexpr = 1024.0 if dtype == gl.float16 else 128.0
         codes = _integers(words, (1 << BITS) - 1, False, dtype) - (base + middle)
-    scale, offset = _halves(affine, dtype)
+    scale, offset = halves(affine, dtype)
     return gl.fma(codes, gl.join(scale, scale), gl.join(offset, offset))
+
+
+@gluon.constexpr_function
+def _store_layout(columns: int, warps: int) -> gl.BlockedLayout:
+    """Each thread has 16 bytes of a row."""
+    return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _places(values: gl.tensor, span: gl.tuple, rows: gl.tensor, width: gl.tensor) -> gl.tuple:
+    """For this program's tile of a matrix: its columns, its offsets, and which of those exist."""
+    layout: gl.constexpr = values.type.layout
+    columns: gl.constexpr = values.shape[1]
+    row = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
+    row += gl.where(row < values.shape[0] // 2, span[0], span[0] - span[1])
+    column = gl.program_id(1) * columns + gl.arange(0, columns, gl.SliceLayout(0, layout))[None, :]
+    return column, row * width + column, (row < rows) & (column < width)
 
 
 @gluon.jit
 def store_sum(
     total: gl.tensor,
+    span: gl.tuple,
     out_ptr: gl.tensor,
     bias_ptr: gl.tensor,
     partial_ptr: gl.tensor,
@@ -85,24 +106,18 @@ def store_sum(
     rows: gl.tensor,
     width: gl.tensor,
     has_bias: gl.tensor,
+    GATED: gl.constexpr,
 ) -> None:
     """Store this program's tile of the output. The grid is (rows, columns, splits of the depth).
 
+    `span` is the tile's first row, and how many rows of its upper half the lower one repeats.
     Where several programs share a tile, each stores its part in fp32 and the last one to arrive
     adds them up in a fixed order. So there is one launch, and results are repeatable.
     """
-    layout: gl.constexpr = total.type.layout
-    row = gl.program_id(0) * total.shape[0] + gl.arange(
-        0, total.shape[0], gl.SliceLayout(1, layout)
-    )
-    column = gl.program_id(1) * total.shape[1]
-    column = column + gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
-    place = row[:, None] * width + column
-    inside = (row[:, None] < rows) & (column < width)
-
+    column, place, inside = _places(total, span, rows, width)
     splits = gl.num_programs(2)
     last = splits == 1
-    if splits > 1:
+    if total.shape[0] <= _MOST_SHARED_ROWS and splits > 1:
         gl.store(partial_ptr + gl.program_id(2) * rows * width + place, total, inside)
         barrier()
         arrivals_ptr += gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
@@ -118,4 +133,12 @@ def store_sum(
     if last:
         if has_bias:
             total += gl.load(bias_ptr + column, column < width).to(gl.float32)
-        gl.store(out_ptr + place, total.to(out_ptr.dtype.element_ty), inside)
+        if GATED:
+            gate, up = total.reshape(total.shape[0], total.shape[1] // 2, 2).split()
+            result = (gate / (1 + gl.exp(-gate)) * up).to(out_ptr.dtype.element_ty)
+            if result.shape[0] >= 64:  # Else a thread would store only two or four bytes at a time.
+                result = gl.convert_layout(result, _store_layout(result.shape[1], gl.num_warps()))
+            _, half_place, half_inside = _places(result, span, rows, width // 16 * 8)
+            gl.store(out_ptr + half_place, result, half_inside)
+        else:
+            gl.store(out_ptr + place, total.to(out_ptr.dtype.element_ty), inside)

@@ -7,6 +7,7 @@ import torch
 
 from sglang_accel_plugins import (
     Checkpoint,
+    LinearImplementation,
     LinearLayer,
     Norm,
     StaticFp8,
@@ -15,6 +16,7 @@ from sglang_accel_plugins import (
 )
 from sglang_accel_plugins.kernels.fp8 import reference
 from sglang_accel_plugins.kernels.fp8.reference import FP8, Fp8Weight, Product
+from sglang_accel_plugins.kernels.layout import as_rows
 from sglang_accel_plugins.modelopt_fp8 import scales
 from sglang_accel_plugins.modelopt_fp8.config import BLOCKS, PER_TOKEN, STATIC
 
@@ -93,7 +95,7 @@ class Fp8Linear(StoredLinear):
         self.follows_norm = self.input_scale is not None
         return self.norm if self.follows_norm else None
 
-    def fuse_gate(self, following: StoredLinear) -> bool:
+    def fuse_gate(self, following: LinearImplementation) -> bool:
         if isinstance(following, Fp8Linear) and self.weight.scales.numel() == 2:
             self.gated_scale = following.input_scale
         return self.gated_scale is not None
@@ -103,8 +105,8 @@ class Fp8Linear(StoredLinear):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         assert self.input_scale is not None
         run = reference.norm if self.arrivals is None else torch.ops.sglang_accel.fp8_norm
-        rest = None if residual is None else _rows(residual)
-        results = run(_rows(x), rest, weight, epsilon, self.input_scale)
+        rest = None if residual is None else as_rows(residual)
+        results = run(as_rows(x), rest, weight, epsilon, self.input_scale)
         return results[0].view(x.shape), None if residual is None else results[1].view(x.shape)
 
     def apply_shards(
@@ -120,7 +122,7 @@ class Fp8Linear(StoredLinear):
         return shards_of(Product(x, self.input_scale, self.weight, bias, self.dtype), self.shards)
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        rows, scale, per_token = _rows(x), self.input_scale, self.algorithm == PER_TOKEN
+        rows, scale, per_token = as_rows(x), self.input_scale, self.algorithm == PER_TOKEN
         if self.arrivals is not None:
             rest = (bias, self.dtype, self.gated_scale, self.arrivals)
             out = torch.ops.sglang_accel.fp8_product(rows, scale, per_token, *self.weight, *rest)
@@ -132,7 +134,3 @@ class Fp8Linear(StoredLinear):
             call = Product(rows, scale, self.weight, bias, self.dtype, self.gated_scale)
             out = reference.product(call)
         return out.view(*x.shape[:-1], out.shape[-1])  # type: ignore[no-any-return]
-
-
-def _rows(x: torch.Tensor) -> torch.Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x[None]

@@ -12,7 +12,7 @@ from sglang_accel_plugins.kernels.fp8 import inputs
 from sglang_accel_plugins.kernels.fp8.products import new_arrivals, shard_products
 from sglang_accel_plugins.kernels.fp8.reference import FP8, Fp8Weight, Product
 from sglang_accel_plugins.kernels.layout import dense
-from sglang_accel_plugins.kernels.operators import register
+from sglang_accel_plugins.kernels.operators import register, register_norm
 from sglang_accel_plugins.products.eight_bit import multiply
 
 __all__ = ["new_arrivals", "shards_of"]
@@ -64,27 +64,6 @@ def _product_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty((x.shape[0], codes.shape[0] // 2), dtype=FP8)
 
 
-def _norm(
-    x: torch.Tensor,
-    residual: torch.Tensor | None,
-    weight: torch.Tensor,
-    epsilon: float,
-    scale: torch.Tensor,
-) -> list[torch.Tensor]:
-    if weight.shape != x.shape[1:] or (residual is not None and residual.shape != x.shape):
-        raise ValueError(
-            f"A norm of width {len(weight)} got {tuple(x.shape)}, or another residual."
-        )
-    if not len(x):
-        return _norm_like(x, residual)
-    residual = None if residual is None else dense(residual)
-    return inputs.norm(dense(x), residual, dense(weight), epsilon, scale)
-
-
-def _norm_like(x: torch.Tensor, residual: torch.Tensor | None, *rest: object) -> list[torch.Tensor]:
-    return [x.new_empty(x.shape, dtype=FP8)] + ([] if residual is None else [x.new_empty(x.shape)])
-
-
 register(
     "fp8_product",
     "(Tensor x, Tensor? scale, bool per_token, Tensor codes, Tensor scales, int row_group, "
@@ -93,9 +72,4 @@ register(
     _product,
     _product_like,
 )
-register(
-    "fp8_norm",
-    "(Tensor x, Tensor? residual, Tensor weight, float epsilon, Tensor scale) -> Tensor[]",
-    _norm,
-    _norm_like,
-)
+register_norm("fp8_norm", "Tensor scale", inputs.norm, lambda x, scale: FP8)

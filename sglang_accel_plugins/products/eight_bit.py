@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from sglang_accel_plugins.kernels.fp8.products import FewRows, Gated, Library, Unpack, lacks_kernel
+from sglang_accel_plugins.kernels.fp8.products import FewRows, Gated, Library, Unpack, or_stand_in
 from sglang_accel_plugins.kernels.fp8.reference import Product
 from sglang_accel_plugins.products.plans import Choices, Plan, pick
 
@@ -22,8 +22,6 @@ _WIDENING_TILES = [(64, 128, 4, 4), (128, 128, 4, 4), (64, 64, 4, 4)]
 _SPLITS = (1, 2, 4)
 # torch's int8 product takes no scales, so ours serves many rows too.
 _MANY_INT8_ROWS = [FewRows(256, 128, 128, 8, 3, 1), FewRows(128, 128, 64, 4, 4, 1)]
-STAND_IN = FewRows(128, *_TILES[128][-1], 1)
-"""For a row count that cuBLAS has no kernel for. Which those are, only trying shows."""
 
 
 class Shape(NamedTuple):
@@ -75,9 +73,4 @@ def _kernels(rows: int, form: str) -> list[EightBitKernel]:
 def multiply(call: Product, arrivals: torch.Tensor) -> torch.Tensor:
     if not len(call.x):
         return call.new_result()
-    try:
-        return pick(PLANS[Shape.of(call)], len(call.x))(call, arrivals)
-    except RuntimeError as error:
-        if not lacks_kernel(error):
-            raise
-        return STAND_IN(call, arrivals)
+    return or_stand_in(pick(PLANS[Shape.of(call)], len(call.x)), call, arrivals)

@@ -6,30 +6,23 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sglang_accel_plugins.kernels.fp8 import reference
-from sglang_accel_plugins.kernels.fp8.products import Library, lacks_kernel, new_arrivals
+from sglang_accel_plugins.kernels.fp8.products import STAND_IN, Library, lacks_kernel, new_arrivals
 from sglang_accel_plugins.kernels.fp8.reference import Fp8Weight, Product
 from sglang_accel_plugins.kernels.timing import copies_to_outgrow_cache
-from sglang_accel_plugins.products.eight_bit import PLANS, STAND_IN, EightBitKernel, Shape, choices
+from sglang_accel_plugins.products.checks import adding_error, is_near, random_input
+from sglang_accel_plugins.products.eight_bit import PLANS, EightBitKernel, Shape, choices
 from sglang_accel_plugins.products.plans import Plan
 from sglang_accel_plugins.products.tuning import Bench, NotAtThisSize
-
-_ADDING_ERROR = 0.005
-"""What fast accumulation may lose, as a share of the result. It lost 0.003 at a depth of 14,336."""
-_SEED = 0x5EED
-"""Not that of dummy weights: with theirs, every FP8 kernel fails the check. The same random bits
-probably give sums whose terms have one sign, of which fast accumulation loses the most."""
 
 
 def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
     """Whether `out` is about as near to `exact` as its type can be."""
-    rounding = (exact.to(out.dtype).float() - exact).norm()
-    return bool((out.float() - exact).norm() <= 1.5 * rounding + slack * exact.norm())
+    return is_near(out, exact, exact.to(out.dtype), slack)
 
 
 def noise(weight: Fp8Weight, rows: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
     """Random input for a weight."""
-    empty = weight.codes.new_empty((rows, weight.depth), dtype=dtype)
-    return empty.normal_(generator=torch.Generator(empty.device).manual_seed(_SEED + seed))
+    return random_input(rows, weight.depth, dtype, weight.codes.device, seed)
 
 
 class EightBitBench(Bench[EightBitKernel]):
@@ -58,8 +51,7 @@ class EightBitBench(Bench[EightBitKernel]):
         rows = len(out)
         if rows not in self._expected:
             self._expected[rows] = reference.unrounded_product(self._rows(max(rows - 4, 0), rows))
-        slack = _ADDING_ERROR * max(self._shape.depth / 14336, 1)
-        return is_close(out[-4:], self._expected[rows], slack)
+        return is_close(out[-4:], self._expected[rows], adding_error(self._shape.depth))
 
     def is_right(self, kernel: EightBitKernel, rows: int) -> bool:
         try:

@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from sglang_accel_plugins.kernels import fp8_rows, row_steps
+from sglang_accel_plugins.kernels.fp8.products import STAND_IN
+from sglang_accel_plugins.kernels.fp8.reference import unrounded_product
 from sglang_accel_plugins.kernels.fused import Tiled, new_arrivals
+from sglang_accel_plugins.kernels.hopper import processor_count
 from sglang_accel_plugins.kernels.packed import PackedWeight, reference_product
 from sglang_accel_plugins.kernels.timing import copies_to_outgrow_cache
+from sglang_accel_plugins.kernels.unpack import Unpack
+from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.products.checks import adding_error, is_near, random_input
 from sglang_accel_plugins.products.packed import PLANS, PackedKernel, Shape
 from sglang_accel_plugins.products.plans import Choices, Plan
 from sglang_accel_plugins.products.tuning import Bench
-
-
-def fitting(choices: Choices[PackedKernel], weight: PackedWeight) -> Choices[PackedKernel]:
-    return {rows: [k for k in kernels if k.fits(weight, rows)] for rows, kernels in choices.items()}
 
 
 def file_name(weight: PackedWeight) -> str:
@@ -23,14 +26,13 @@ def file_name(weight: PackedWeight) -> str:
 
 class PackedBench(Bench[PackedKernel]):
     def __init__(self, weight: PackedWeight, choices: Choices[PackedKernel]) -> None:
-        super().__init__(str(Shape.of(weight)), file_name(weight), fitting(choices, weight))
-        self._weight = weight
-        device, dtype = weight.affine.device, weight.affine.dtype
-        generator = torch.Generator(device).manual_seed(0)
-        size = (max(choices), weight.depth)
-        self._x = torch.randn(size, generator=generator, device=device, dtype=dtype)
-        self._expected = reference_product(self._x, weight)
-        self._arrivals = new_arrivals(device)
+        super().__init__(str(Shape.of(weight)), file_name(weight), choices)
+        self._weight, self._arrivals = weight, new_arrivals(weight.words.device)
+        self._x = random_input(max(choices), weight.depth, weight.affine.dtype, weight.words.device)
+
+    @functools.cached_property
+    def _expected(self) -> torch.Tensor:
+        return reference_product(self._x, self._weight)
 
     @functools.cached_property
     def _copies(self) -> list[PackedWeight]:
@@ -38,14 +40,27 @@ class PackedBench(Bench[PackedKernel]):
         count = copies_to_outgrow_cache(weight.words.nbytes + weight.affine.nbytes)
         return [weight, *(weight.clone() for _ in range(count - 1))]
 
-    def is_right(self, kernel: PackedKernel, rows: int) -> bool:
-        out = kernel(self._x[:rows], self._weight, None, self._arrivals).float()
-        expected, limits = self._expected[:rows].float(), torch.finfo(self._x.dtype)
+    def _input(self, rows: int) -> torch.Tensor:
+        return self._x[:rows]
+
+    def _is_expected(self, out: torch.Tensor, expected: torch.Tensor) -> bool:
+        limits = torch.finfo(self._x.dtype)
         return bool((out - expected).norm() <= 2 * limits.eps * expected.norm() + limits.tiny)
 
+    def is_right(self, kernel: PackedKernel, rows: int) -> bool:
+        out = kernel(self._input(rows), self._weight, None, self._arrivals)
+        return self._is_expected(out, self._expected[:rows].float())
+
     def calls(self, kernel: PackedKernel, rows: int) -> Sequence[Callable[[], object]]:
-        x = self._x[:rows]
-        return [functools.partial(kernel, x, copy, None, self._arrivals) for copy in self._copies]
+        x = self._input(rows)
+
+        def call(weight: PackedWeight) -> None:
+            # As in a model, a small kernel comes between. Else each would start in the last one's
+            # tail, and spread over the processors in another way.
+            self._arrivals.zero_()
+            kernel(x, weight, None, self._arrivals)
+
+        return [functools.partial(call, copy) for copy in self._copies]
 
     def adopt(self, plan: Plan[PackedKernel]) -> None:
         PLANS[Shape.of(self._weight)] = plan
@@ -53,7 +68,35 @@ class PackedBench(Bench[PackedKernel]):
     def worth_trying(self, kernel: PackedKernel, rows: int) -> bool:
         if isinstance(kernel, Tiled) and kernel.splits > 1:
             down, across = kernel.tiles(self._weight, rows)
-            processors = torch.cuda.get_device_properties(self._x.device).multi_processor_count
             # Splitting serves to fill the GPU. Beyond that it only adds traffic.
-            return bool(down * across * kernel.splits * kernel.warps <= 32 * processors)
+            warps = down * across * kernel.splits * kernel.warps
+            return warps <= 32 * processor_count(self._x.device)
         return True
+
+
+class PrefillBench(PackedBench):
+    """For a weight with `fp8_scales`."""
+
+    rows_elsewhere = MOST_16_BIT_ROWS
+
+    @functools.cached_property
+    def _expected(self) -> torch.Tensor:
+        return reference_product(fp8_rows.values(self._input(len(self._x))), self._weight)
+
+    def _input(self, rows: int) -> torch.Tensor:
+        return row_steps.quantize(self._x[:rows])
+
+    def _is_expected(self, out: torch.Tensor, expected: torch.Tensor) -> bool:
+        slack = adding_error(self._weight.depth)
+        if self._weight.gated:
+            return is_near(fp8_rows.values(out), expected, fp8_rows.rounded(expected), slack)
+        return is_near(out, expected, expected.to(out.dtype), slack)
+
+    def proves(self, plan: Plan[PackedKernel]) -> bool:
+        """Also what stands in for cuBLAS, which must not have to compile during a request."""
+        unpack = plan[max(plan)]
+        assert isinstance(unpack, Unpack)
+        call = unpack.fp8_product(self._input(1), self._weight, None)
+        out, exact = STAND_IN(call, self._arrivals), unrounded_product(call)
+        stands_in = is_near(out, exact, exact.to(out.dtype), adding_error(self._weight.depth))
+        return stands_in and super().proves(plan)

@@ -26,6 +26,9 @@ class NotAtThisSize(Exception):
 class Bench(ABC, Generic[Kernel]):
     """Random input for the layers of one shape, and the right answer."""
 
+    rows_elsewhere = 0
+    """Up to so many rows, another plan serves."""
+
     def __init__(self, name: str, file: str, choices: Choices[Kernel]) -> None:
         self.name, self.file, self.choices = name, file, choices
         self.shipped: Plan[Kernel] | None = None
@@ -49,7 +52,7 @@ class Bench(ABC, Generic[Kernel]):
 
     def proves(self, plan: Plan[Kernel]) -> bool:
         """Run the plan at both ends of each range, which compiles all that it can ever need."""
-        ends = zip((0, *plan), plan.items(), strict=False)
+        ends = zip((self.rows_elsewhere, *plan), plan.items(), strict=False)
         tries = [(kernel, rows) for below, (most, kernel) in ends for rows in (below + 1, most)]
         return all(self.passes(*each) is not False for each in tries)
 

@@ -3,14 +3,12 @@
 import bisect
 from collections.abc import Sequence
 
+from sglang_accel_plugins.kernels.layout import round_up
+
 # TE can register 31 buffers, and does not say when they are used up. A size takes up to three.
 MOST_SIZES = 10
 # FP8 products need a multiple of this in each rank's part.
 _ROWS = 16
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def sizes(fewest: int, most: int, ranks: int) -> list[int]:

@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from sglang_accel_plugins import Overlap, ParallelLinear, ParallelModel
 from sglang_accel_plugins.kernels.fp8 import reference
-from sglang_accel_plugins.kernels.layout import dense, pad_rows
-from sglang_accel_plugins.te_overlap.buckets import round_up
+from sglang_accel_plugins.kernels.layout import dense, pad_rows, round_up
 
 
 class Chunked(Overlap):

@@ -22,8 +22,10 @@ from sglang_accel_plugins import (
     Settings,
     StoredLinear,
     hookimpl,
+    prefill,
 )
 from sglang_accel_plugins.requirements import (
+    FOR_FP8_INPUT,
     check_16_bits,
     check_unquantized,
     device_problems,
@@ -37,7 +39,6 @@ if TYPE_CHECKING:
 
 # As in the `torchao` extra. We use its private HQQ solver.
 _TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
-_FOR_FP8_INPUT = ((8, 9), "an L4, an RTX 40, an H100")
 
 
 def _checkpoint(settings: Settings) -> Checkpoint | None:
@@ -55,7 +56,7 @@ def _scheme(settings: Settings) -> Scheme:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [Option("torchao_config", HELP)]
+    return [Option("torchao_config", HELP), prefill.OPTION]
 
 
 @hookimpl
@@ -88,6 +89,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
         schemes = {scheme := _scheme(settings)}
         check_unquantized("torchao", str(scheme), engine)
     check_16_bits("The torchao plugin", engine)
+    prefill.check(settings, engine, [scheme.bits for scheme in schemes])
     if engine.deterministic:
         raise AccelError(
             "The torchao plugin picks its kernel by batch size, so results vary slightly with the "
@@ -95,7 +97,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
         )
     for scheme in schemes:
         if scheme.values == "fp8" and scheme.rounds_input:
-            for problem in device_problems(engine.device, *_FOR_FP8_INPUT):
+            for problem in device_problems(engine.device, *FOR_FP8_INPUT):
                 raise AccelError(f"{scheme} cannot run. {problem} fp8wo needs only 8.0.")
 
 
@@ -107,7 +109,7 @@ def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation
         return LeftAlone(f"fewer than {NARROWEST} inputs")
     if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
         return LeftAlone("the model keeps it in 32 bits")
-    return new_linear(layer, _scheme(settings))
+    return new_linear(layer, _scheme(settings), prefill.in_fp8(settings))
 
 
 @hookimpl
@@ -125,14 +127,19 @@ def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
 
     checkpoint = _checkpoint(settings)
     assert checkpoint is not None
-    return SavedLinear(layer, checkpoint)
+    return SavedLinear(layer, checkpoint, prefill.in_fp8(settings))
 
 
 @hookimpl
 def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
+    from sglang_accel_plugins.products.packed_linear import PackedLinear, summarize
+
     if _checkpoint(settings):
         linears = [part for linear in linears for part in linear.parts.values()]
-    details = {"scheme": "+".join(sorted({str(linear.scheme) for linear in linears})) or "none"}
+    details = {
+        "scheme": "+".join(sorted({str(linear.scheme) for linear in linears})) or "none",
+        **summarize([linear for linear in linears if isinstance(linear, PackedLinear)]),
+    }
     if engine.device != "cuda":
         return details
     from sglang_accel_plugins.torchao.warm_up import warm_up

@@ -8,6 +8,7 @@ from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer
 from sglang_accel_plugins.kernels import packed
 from sglang_accel_plugins.kernels.fp8 import reference
 from sglang_accel_plugins.kernels.fp8.reference import Fp8Weight, Product
+from sglang_accel_plugins.kernels.layout import as_rows, padded_slabs
 from sglang_accel_plugins.products.packed_linear import PackedLinear
 from sglang_accel_plugins.torchao.quantized import CODE_TYPES, Quantized, quantize
 from sglang_accel_plugins.torchao.scheme import Scheme
@@ -30,17 +31,15 @@ class TorchaoLinear(LinearImplementation):
 
     def load(self, first_output: int, weight: torch.Tensor) -> None:
         rows = len(weight) if self.scheme.per_tensor else max(1, _QUANTIZING_SLAB // self.depth)
-        for slab in torch.split(weight, rows):
-            # Padding meets only zero inputs. Repeating a weight keeps its group's range as it is.
-            padded = torch.cat([slab, slab[:, -1:].expand(-1, self.depth - slab.shape[1])], dim=1)
-            self.store(first_output, quantize(padded, self.scheme, self.group))
+        for slab in padded_slabs(weight, self.depth, rows):
+            self.store(first_output, quantize(slab, self.scheme, self.group))
             first_output += len(slab)
 
 
 class WeightOnlyLinear(PackedLinear, TorchaoLinear):
-    def __init__(self, layer: LinearLayer, scheme: Scheme) -> None:
+    def __init__(self, layer: LinearLayer, scheme: Scheme, fp8_prefill: bool) -> None:
         kind = "fp8" if scheme.values == "fp8" else "centered"
-        super().__init__(layer, 4 if scheme.values == "int4" else 8, scheme.group, kind=kind)
+        super().__init__(layer, scheme.bits, scheme.group, kind=kind, fp8_prefill=fp8_prefill)
         self.scheme, self.outputs, self._name = scheme, layer.outputs, layer.name
         self.depth, self.group = self.weight.depth, self.weight.group
 
@@ -54,12 +53,10 @@ class WeightOnlyLinear(PackedLinear, TorchaoLinear):
             raise AccelError(
                 f"{self._name} has scales beyond {affine.dtype}. Use --dtype bfloat16."
             )
-        weight.affine[:, first_output : first_output + len(codes)] = affine.transpose(0, 1)
-        for slab in torch.split(codes.view(torch.uint8), max(1, _PACKING_SLAB // self.depth)):
-            words = packed.pack(slab + middle, weight.bits, weight.packing)  # The sum wraps around.
-            weight.words[:, first_output : first_output + len(slab)] = words
-            first_output += len(slab)
-        self.reset_arrivals()
+        rows = max(1, _PACKING_SLAB // self.depth)
+        for start in range(0, len(codes), rows):
+            slab = codes[start : start + rows].view(torch.uint8) + middle  # The sum wraps around.
+            self.store_packed(first_output + start, slab, affine[start : start + rows])
 
 
 class DynamicLinear(TorchaoLinear):
@@ -89,7 +86,7 @@ class DynamicLinear(TorchaoLinear):
             self._arrivals.zero_()  # Weights are loaded again after their memory was released.
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        rows, weight = x.flatten(0, -2) if x.dim() > 1 else x[None], self.weight
+        rows, weight = as_rows(x), self.weight
         if self._arrivals is not None:
             out: torch.Tensor = torch.ops.sglang_accel.dynamic_product(
                 rows, self.scheme.per_tensor, weight.codes, weight.scales, bias, self._arrivals
@@ -102,5 +99,7 @@ class DynamicLinear(TorchaoLinear):
         return out.view(*x.shape[:-1], self.outputs)
 
 
-def new_linear(layer: LinearLayer, scheme: Scheme) -> TorchaoLinear:
-    return (DynamicLinear if scheme.rounds_input else WeightOnlyLinear)(layer, scheme)
+def new_linear(layer: LinearLayer, scheme: Scheme, fp8_prefill: bool = False) -> TorchaoLinear:
+    if scheme.rounds_input:
+        return DynamicLinear(layer, scheme)
+    return WeightOnlyLinear(layer, scheme, fp8_prefill)

@@ -9,7 +9,9 @@ from sglang_accel_plugins import (
     AccelError,
     Checkpoint,
     EncodedWeight,
+    LinearImplementation,
     LinearLayer,
+    Norm,
     StoredLinear,
     StoredMatrix,
 )
@@ -24,8 +26,10 @@ Run = tuple[int, int, Scheme]  # The start and the stop of some outputs.
 class SavedLinear(StoredLinear):
     """Fused shards may differ in their schemes. Neighbours that do not are one product."""
 
-    def __init__(self, layer: LinearLayer, checkpoint: Checkpoint) -> None:
-        self._layer, self._checkpoint = layer, checkpoint
+    def __init__(
+        self, layer: LinearLayer, checkpoint: Checkpoint, fp8_prefill: bool = False
+    ) -> None:
+        self._layer, self._checkpoint, self._fp8_prefill = layer, checkpoint, fp8_prefill
         self.parts: dict[int, TorchaoLinear] = {}
         """By their first outputs."""
         self._waiting: list[tuple[StoredMatrix, SavedWeight]] = []
@@ -60,11 +64,23 @@ class SavedLinear(StoredLinear):
             weight = torch.empty(part.outputs, layer.inputs, dtype=layer.dtype, device=layer.device)
             part.load(0, weight.uniform_(-1e-3, 1e-3, generator=generator))
 
+    @property
+    def _whole(self) -> TorchaoLinear | None:
+        """The part that has all outputs, if one does."""
+        part = self.parts.get(0)
+        return part if part is not None and part.outputs == self._layer.outputs else None
+
+    def fuse_norm(self) -> Norm | None:
+        return self._whole.fuse_norm() if self._whole else None
+
+    def fuse_gate(self, following: LinearImplementation) -> bool:
+        after = following._whole if isinstance(following, SavedLinear) else None
+        return bool(self._whole and after and self._whole.fuse_gate(after))
+
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        width = self._layer.outputs
-        if 0 in self.parts and self.parts[0].outputs == width:
-            return self.parts[0].apply(x, bias)
-        out = x.new_zeros((*x.shape[:-1], width))
+        if (whole := self._whole) is not None:
+            return whole.apply(x, bias)
+        out = x.new_zeros((*x.shape[:-1], self._layer.outputs))
         for start, part in self.parts.items():
             out[..., start : start + part.outputs] = part.apply(x, None)
         return out if bias is None else out + bias
@@ -81,7 +97,7 @@ class SavedLinear(StoredLinear):
             joined.append((start, stop, scheme))
         for start, stop, scheme in joined:
             part = self.parts[start] = new_linear(
-                replace(self._layer, shards=(stop - start,)), scheme
+                replace(self._layer, shards=(stop - start,)), scheme, self._fp8_prefill
             )
             self.backend, self.note = part.backend, part.note or self.note
             self.mixes_rows |= part.mixes_rows

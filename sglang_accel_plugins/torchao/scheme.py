@@ -23,6 +23,10 @@ class Scheme:
             raise AccelError(f"Unknown scheme {name!r}. {HELP}")
         return SCHEMES[name]
 
+    @property
+    def bits(self) -> int:
+        return 4 if self.values == "int4" else 8
+
     def __str__(self) -> str:
         return self.name
 

@@ -5,19 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
 from sglang_accel_plugins.kernels.fp8.reference import Product
-from sglang_accel_plugins.products import tuning
+from sglang_accel_plugins.products import packed_warm_up, tuning
 from sglang_accel_plugins.products.eight_bit import MOST_ROWS
 from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, noise
-from sglang_accel_plugins.products.packed import Shape
-from sglang_accel_plugins.products.packed_bench import PackedBench
 from sglang_accel_plugins.torchao.linear import DynamicLinear, TorchaoLinear, WeightOnlyLinear
 from sglang_accel_plugins.torchao.operators import round_input
-from sglang_accel_plugins.torchao.plans import choices
 from sglang_accel_plugins.torchao.quantized import Quantized, quantize
 
 _TIES = 1e-3
@@ -25,11 +20,8 @@ _TIES = 1e-3
 
 
 def warm_up(linears: Sequence[TorchaoLinear]) -> dict[str, Any]:
-    packed = {Shape.of(k.weight): k.weight for k in linears if isinstance(k, WeightOnlyLinear)}
-    offered = choices(on_hopper=torch.cuda.get_device_capability()[0] == 9)
-    benches: list[Callable[[], tuning.Bench[Any]]] = [
-        functools.partial(PackedBench, weight, offered) for weight in packed.values()
-    ]
+    packed = [linear for linear in linears if isinstance(linear, WeightOnlyLinear)]
+    benches: list[Callable[[], tuning.Bench[Any]]] = [*packed_warm_up.benches(packed)]
     dynamic = defaultdict(list)
     for linear in linears:
         if isinstance(linear, DynamicLinear):

@@ -52,6 +52,9 @@ def test_scheme_matches_torchao(each_scheme, wide, scheme):
         "backend": "reference",
         "scheme": scheme,
         "layers": 8,
+        "fp8_prefill": 0,
+        "fused_norms": 0 if "dq" in scheme else 4,
+        "fused_activations": 0 if "dq" in scheme else 2,
         "left_alone": {"the embedding and the head stay 16-bit": 2},
         "notes": {},
         "ranks": 1,
@@ -124,6 +127,8 @@ def test_checkpoint_with_settings_for_each_module(host, mixed, ranks):
         "scheme": "fp8dq-per_row+fp8wo+int8wo",
         "layers": 7,
         "decoded": 1,
+        # Each layer after a norm is in fp8dq, or in parts.
+        **dict.fromkeys(("fp8_prefill", "fused_norms", "fused_activations"), 0),
         "left_alone": {"the embedding and the head stay 16-bit": 2, "came in 16 bits": 1},
         "notes": {"shards in different schemes": 1, "some shards in 16 bits": 1},
         "ranks": ranks,

@@ -1,7 +1,10 @@
 """Trained weights in the real engine on a GPU."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import models, packages, reference
 from tests.support.engines import GPU, request
@@ -26,6 +29,7 @@ def check(host, folder, scheme, dtype, settings, variables=None):
     assert outcome.code == 0
     report = results[0]["info"]["accel_plugins"]["gemlite"]
     assert (report["backend"], report["layers"]) == ("triton", 8)
+    assert (report["fused_norms"], report["fused_activations"]) == (4, 2)
 
     answers = [answer for batch in results[0]["answers"] for answer in batch]
     place = {"dtype": getattr(torch, dtype), "device": "cuda"}
@@ -63,6 +67,36 @@ def test_with_torch_compile(new_host, trained):
         new_host, trained, "gemlite-32-4-64", "float16", settings, {"TORCH_LOGS": "graph_code"}
     )
     assert "torch.ops.sglang_accel.packed_product" in log
+
+
+def test_nothing_is_fused_that_lora_reads(old_host, trained, tmp_path):
+    """SGLang's LoRA does not start on a CPU."""
+    model, tensors = reference.load(trained, bits=4, dtype=torch.float16, device="cuda").float(), {}
+    without = reference.load(trained, bits=4, device="cuda")
+    targets = ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
+    for name, module in model.named_modules():
+        if name.endswith(tuple(targets)):
+            b, a = (
+                0.03 * torch.randn(size, 16, device="cuda").half() for size in module.weight.shape
+            )
+            module.weight += b.float() @ a.float().T
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a.T.contiguous()
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 16, "target_modules": targets}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+
+    keywords = {"model_path": trained, "torchao_config": "gemlite-4-64", "dtype": "float16"}
+    lora = {"lora_paths": [f"own={tmp_path}"], "lora_backend": "triton"}
+    calls = [["generate", request(BATCHES[0]) | {"lora_path": ["own"]}]]
+    step = {"engine": GPU | NO_GRAPHS | keywords | lora, "calls": calls}
+    [result], _ = old_host.script(step, dry=False)
+    report, [answers] = result["info"]["accel_plugins"]["gemlite"], result["answers"]
+    assert (report["layers"], report["fused_norms"], report["fused_activations"]) == (8, 0, 0)
+    ours, exact = reference.engine_logprobs(answers), reference.logprobs(model, answers)
+    assert (ours - exact).abs().mean() < 0.1 * (
+        reference.logprobs(without, answers) - exact
+    ).abs().mean()
 
 
 def test_scratch_memory_stays_out_of_the_kv_cache(old_host, trained, tmp_path):

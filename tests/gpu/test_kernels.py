@@ -5,34 +5,15 @@ import itertools
 import pytest
 import torch
 
-from sglang_accel_plugins.gemlite.plans import CHOICES
 from sglang_accel_plugins.kernels import unpack
 from sglang_accel_plugins.kernels.fused import new_arrivals
-from sglang_accel_plugins.kernels.packed import dequantize, reference_product
-from sglang_accel_plugins.products.plans import spell
-from tests.support.layers import packed_linear, relative_error
+from sglang_accel_plugins.kernels.packed import dequantize
+from sglang_accel_plugins.products.packed_choices import UNPACK
+from tests.support.every_kernel import check_every_kernel, offered, on_hopper, ours
+from tests.support.layers import mlp, packed_linear
 
 pytestmark = pytest.mark.gpu
 DTYPES = [torch.float16, torch.bfloat16]
-
-
-def check_every_kernel(weight, row_counts, choices=CHOICES):
-    """Returns the kinds of kernel that ran."""
-    dtype, arrivals, ran = weight.affine.dtype, new_arrivals("cuda"), set()
-    for rows in row_counts:
-        x = torch.randn(rows, weight.depth, dtype=dtype, device="cuda")
-        x[:, 5] *= 50
-        bias = torch.randn(weight.width, dtype=dtype, device="cuda") if rows % 2 else None
-        expected = reference_product(x, weight, bias)
-        bucket = next((top for top in choices if top >= rows), max(choices))
-        for kernel in choices[bucket]:
-            if kernel.fits(weight, bucket):
-                torch.full_like(expected, torch.nan)  # The next result gets this memory.
-                error = relative_error(kernel(x, weight, bias, arrivals), expected)
-                assert error < torch.finfo(dtype).eps, (spell(kernel), rows)
-                ran.add(kernel.name)
-    assert not arrivals.any()
-    return ran
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -40,7 +21,24 @@ def check_every_kernel(weight, row_counts, choices=CHOICES):
 def test_every_format(packing, bits, dtype):
     linear, _ = packed_linear(f"gemlite-{packing}-{bits}-64", 512, 1536, dtype, "cuda")
     ran = check_every_kernel(linear.weight, (1, 3, 16, 31, 130))
-    assert ran == {"fused", "unpack", "gemlite-gemv", "gemlite-gemm"}
+    always = {"fused", "unpack", "gemlite-gemv", "gemlite-gemm"}
+    assert ran == (ours(*always) if packing == 32 and bits > 2 else always)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "inner", "dtype"),
+    [
+        ("gemlite-4-64", 1088, torch.bfloat16),
+        ("gemlite-8-4-64", 1088, torch.float16),
+        ("int4wo-32", 96, torch.float16),
+        ("int8wo", 544, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_gated_products(scheme, inner, dtype):
+    gate_up, down = mlp(scheme, 1216, inner, dtype, "cuda")
+    assert gate_up.fuse_gate(down)
+    assert check_every_kernel(gate_up.weight, (1, 3, 16, 31, 33, 130, 777)) >= {"fused", "unpack"}
 
 
 @pytest.mark.parametrize(
@@ -66,17 +64,42 @@ def test_unpacking_in_slabs_gives_the_exact_weights(dtype, monkeypatch):
     weight = packed_linear("gemlite-4-64", 1104, 1024, dtype, "cuda")[0].weight
     identity = torch.eye(1024, dtype=dtype, device="cuda")
     bias = torch.randn(1104, dtype=dtype, device="cuda")
-    for kernel in CHOICES[1024]:
+    for kernel in UNPACK:
         assert torch.equal(kernel(identity, weight, None, None), dequantize(weight))
         assert torch.equal(kernel(identity * 0, weight, bias, None), bias.expand(1024, -1))
 
 
 def test_shared_tiles_add_up_the_same_every_time():
     weight = packed_linear("gemlite-4-64", 4096, 4096, torch.bfloat16, "cuda")[0].weight
-    kernel = max(CHOICES[16], key=lambda kernel: getattr(kernel, "splits", 0))
+    kernel = max(offered(weight)[16], key=lambda kernel: getattr(kernel, "splits", 0))
     x, arrivals = (
         torch.randn(2, 13, 4096, dtype=torch.bfloat16, device="cuda"),
         new_arrivals("cuda"),
     )
     results = torch.stack([kernel(x[turn % 2], weight, None, arrivals) for turn in range(1000)])
     assert (results.unflatten(0, (-1, 2)) == results[:2]).all()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("scheme", "in_fp8"), [("int4wo-64", False), ("int4wo-64", True), ("fp8wo", False)]
+)
+def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
+    if not on_hopper():
+        pytest.skip("needs a Hopper GPU")
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    gate_up, down = mlp(scheme, 256, (processors // 4 + 9) * 64, torch.bfloat16, "cuda", in_fp8)
+    assert not gated or gate_up.fuse_gate(down)
+    weight = gate_up.weight
+    [waves] = [kernel for kernel in offered(weight)[1024] if kernel.name == "hopper-waves"]
+    check_every_kernel(weight, (777, 1024, 300), [waves])
+    heights = [[kernel.rows for kernel, _ in waves.launches(weight, n)] for n in (777, 1024, 300)]
+    assert heights == [[256, 128], [256, 128], [256]]
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_tiles_that_end_past_the_last_row(in_fp8):
+    """They move up, and repeat rows."""
+    weight = packed_linear("gemlite-4-64", 512, 1024, torch.bfloat16, "cuda", in_fp8)[0].weight
+    counts = (9, 15, 17, 33, 63, 65, 127, 129, 191, 193, 255, 257, 385, 513)
+    assert check_every_kernel(weight, counts[7 * in_fp8 :]) >= ours("unpack")

@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def linear(cache):
     linear, _ = packed_linear("gemlite-4-64", 1000, 1000, torch.float16, "cuda")
-    assert warm_up([linear.weight])["tuned"] == 1
+    assert warm_up([linear])["tuned"] == 1
     return linear
 
 
@@ -44,13 +44,13 @@ def test_no_row_count_compiles_after_warm_up(linear, monkeypatch):
         x, bias = random(rows, 1000), random(1000)
         assert relative_error(linear.apply(x, bias), expected(linear, x, bias)) < EPS, rows
     assert not compiled
-    warm_up([packed_linear("gemlite-16-2-512", 16, 1024, torch.float16, "cuda")[0].weight])
+    warm_up([packed_linear("gemlite-16-2-512", 16, 1024, torch.float16, "cuda")[0]])
     assert compiled, "the hook does see compiles"
 
 
 def test_empty_strided_and_misaligned_input():
     linear, _ = packed_linear("gemlite-4-64", 256, 256, torch.float16, "cuda")
-    warm_up([linear.weight])
+    warm_up([linear])
     assert linear.apply(random(0, 256), None).shape == (0, 256)
     for x in (random(5, 512)[:, ::2], random(2, 3, 256), random(257)[1:], random(256, 7).T):
         right = x.double() @ dequantize(linear.weight).double()
@@ -75,19 +75,19 @@ def test_graph_replay_and_torch_compile(linear):
 
 def test_only_a_damaged_cache_tunes_again(linear, cache, caplog):
     plans = dict(PLANS)
-    assert warm_up([linear.weight])["tuned"] == 0
+    assert warm_up([linear])["tuned"] == 0
     assert plans == PLANS
     [file] = cache.rglob("*.json")
     file.write_text(file.read_text()[:-20])
     with caplog.at_level(logging.WARNING):
-        assert warm_up([linear.weight])["tuned"] == 1
+        assert warm_up([linear])["tuned"] == 1
     assert str(file) in caplog.text
-    assert warm_up([linear.weight])["tuned"] == 0
+    assert warm_up([linear])["tuned"] == 0
 
 
 def test_unwritable_cache_still_serves(linear, cache, monkeypatch, caplog):
     (cache / "file").touch()
     monkeypatch.setenv("SGLANG_ACCEL_CACHE_DIR", str(cache / "file"))
-    report = warm_up([linear.weight])
+    report = warm_up([linear])
     assert (report["tuned"], report["stored"]) == (1, 0)
     assert "Cannot store" in caplog.text

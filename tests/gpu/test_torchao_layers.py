@@ -6,16 +6,14 @@ import triton
 from torch.nn import functional
 
 from sglang_accel_plugins import environment
-from sglang_accel_plugins.kernels.hopper import Hopper
 from sglang_accel_plugins.kernels.packed import dequantize
 from sglang_accel_plugins.torchao.operators import round_input
-from sglang_accel_plugins.torchao.plans import choices
 from sglang_accel_plugins.torchao.quantized import CODE_TYPES, quantize
 from sglang_accel_plugins.torchao.scheme import SCHEMES
 from sglang_accel_plugins.torchao.warm_up import warm_up
-from tests.gpu.test_kernels import check_every_kernel
 from tests.support import schemes
-from tests.support.layers import relative_error, torchao_linear
+from tests.support.every_kernel import check_every_kernel, offered, ours
+from tests.support.layers import relative_error, torchao_linear, with_outliers
 
 pytestmark = pytest.mark.gpu
 both_types = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -27,39 +25,14 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv(environment.CACHE_DIR, str(tmp_path))
 
 
-def with_outliers(rows, width, dtype=torch.bfloat16):
-    x = torch.randn(rows, width, device="cuda") * (0.1 + torch.rand(rows, 1, device="cuda"))
-    x[:, 3::97] *= 12
-    return x.to(dtype)
-
-
-def on_hopper():
-    return torch.cuda.get_device_capability()[0] == 9
-
-
 @both_types
 @pytest.mark.parametrize("scheme", ["int4wo-32", "int8wo", "fp8wo"])
 def test_every_weight_only_kernel_on_odd_shapes(scheme, dtype):
     ran = set()
     for shape in [(1040, 4160), (16, 32), (208, 352)]:
         weight = torchao_linear(scheme, *shape, dtype, "cuda")[0].weight
-        ran |= check_every_kernel(weight, (1, 3, 9, 31, 33, 130, 777, 2050), choices(on_hopper()))
-    assert ran == {"fused-early", "unpack", *(["hopper"] if on_hopper() else [])}
-
-
-@pytest.mark.parametrize("scheme", ["int4wo-64", "fp8wo"])
-def test_last_wave_in_smaller_tiles(scheme, monkeypatch):
-    if not on_hopper():
-        pytest.skip("needs a Hopper GPU")
-    launches, fill = [], Hopper.fill
-    monkeypatch.setattr(Hopper, "fill", lambda k, *rest: launches.append(k.rows) or fill(k, *rest))
-    processors = torch.cuda.get_device_properties(0).multi_processor_count
-    weight = torchao_linear(scheme, (processors // 4 + 9) * 128, 256, torch.bfloat16, "cuda")[
-        0
-    ].weight
-    waves = [kernel for kernel in choices(True)[1024] if kernel.name == "hopper-waves"]
-    check_every_kernel(weight, (777, 1024, 300), {1024: waves})
-    assert launches == [256, 128, 256, 128, 256]
+        ran |= check_every_kernel(weight, (1, 3, 9, 31, 33, 130, 777, 2050))
+    assert ran == ours("fused", "unpack")
 
 
 @pytest.mark.parametrize("scheme", DYNAMIC)
@@ -76,7 +49,7 @@ def test_each_8_bit_code_is_widened_exactly(dtype):
         codes = torch.arange(4096, device="cuda").to(torch.uint8)
         weight.words.copy_(codes.masked_fill(codes & 127 == 127, 1).view(torch.int32).view(64, 16))
         identity = torch.eye(256, dtype=dtype, device="cuda")
-        for kernel in choices(on_hopper())[8]:
+        for kernel in offered(weight)[8]:
             if getattr(kernel, "splits", 1) == 1:
                 arrivals = torch.zeros(1, dtype=torch.int32, device="cuda")
                 assert torch.equal(kernel(identity, weight, None, arrivals), dequantize(weight))

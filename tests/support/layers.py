@@ -7,12 +7,12 @@ from sglang_accel_plugins.torchao.linear import new_linear
 from sglang_accel_plugins.torchao.scheme import SCHEMES
 
 
-def packed_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu"):
+def packed_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu", fp8_prefill=False):
     """A layer loaded with random weights, and those weights."""
     torch.manual_seed(0)
     weight = torch.randn(outputs, inputs, dtype=dtype, device=device) / inputs**0.5
     described = LinearLayer("layer", inputs, (outputs,), dtype, torch.device(device))
-    linear = GemliteLinear(described, Scheme.parse(scheme))
+    linear = GemliteLinear(described, Scheme.parse(scheme), fp8_prefill)
     linear.load(0, weight)
     return linear, weight
 
@@ -21,12 +21,24 @@ def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
-def torchao_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu"):
+def torchao_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu", fp8_prefill=False):
     """A layer loaded with random weights whose rows differ in size, and those weights."""
     torch.manual_seed(0)
     sizes = (0.1 + torch.rand(outputs, 1, device=device)) / inputs**0.5
     weight = (torch.randn(outputs, inputs, device=device) * sizes).to(dtype)
     described = LinearLayer("layer", inputs, (outputs,), dtype, torch.device(device))
-    linear = new_linear(described, SCHEMES[scheme])
+    linear = new_linear(described, SCHEMES[scheme], fp8_prefill)
     linear.load(0, weight)
     return linear, weight
+
+
+def mlp(scheme, hidden, inner, *rest):
+    """The gate and up, and the down of an MLP, not yet fused. `rest` is as for the two above."""
+    make = packed_linear if scheme.startswith("gemlite") else torchao_linear
+    return make(scheme, 2 * inner, hidden, *rest)[0], make(scheme, hidden, inner, *rest)[0]
+
+
+def with_outliers(rows, width, dtype=torch.bfloat16, device="cuda"):
+    x = torch.randn(rows, width, device=device) * (0.1 + torch.rand(rows, 1, device=device))
+    x[:, 3::97] *= 12
+    return x.to(dtype)

@@ -40,6 +40,28 @@ def load(folder, bits=None, group=64, ranks=1, dtype=torch.float32, device="cpu"
     return model
 
 
+def with_fp8_prefill(model):
+    """Past 128 tokens, each projection rounds its input and its weight to FP8."""
+
+    def rounded(values, scale):
+        return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+    def forward(linear, x):
+        weight = linear.weight.float()
+        if x.shape[-2] <= 128:
+            return torch.nn.functional.linear(x, linear.weight, linear.bias)
+        # For a weight, any power of two that brings it into range gives the same digits.
+        scale = (weight.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        weight = rounded((weight / scale).half().float(), 1) * scale
+        out = rounded(x.float(), x.float().abs().amax(-1, keepdim=True) / 448) @ weight.T
+        return (out if linear.bias is None else out + linear.bias).to(x.dtype)
+
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.forward = functools.partial(forward, module)
+    return model
+
+
 def logprobs(model, answers):
     """What `model` gives for each token that an engine scored, prompt and continuation alike."""
     scores = []

@@ -7,6 +7,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
+from sglang_accel_plugins.kernels import row_kernels
 from sglang_accel_plugins.kernels.fp8 import input_kernels, product_kernels
 from sglang_accel_plugins.kernels.fp8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
@@ -17,14 +18,10 @@ from sglang_accel_plugins.torchao.input_kernels import largest_kernel, round_ker
 TILE = {"GROUP": 64, "TILE_ROWS": 8, "TILE_WIDTH": 128, "TILE_DEPTH": 128, "STAGES": 4}
 
 
-def build(source, kernel, capability, dtype, word, bits, kind):
-    pointers = {
-        "words_ptr": word,
-        "affine_ptr": "i32",
-        "arrivals_ptr": "i32",
-        "partial_ptr": "fp32",
-    }
-    given = TILE | {"BITS": bits, "KIND": kind, "EARLY": capability >= 90}
+def build(source, kernel, capability, dtype, word, bits, kind, **types):
+    pointers = {"words_ptr": word, "arrivals_ptr": "i32", "partial_ptr": "fp32", **types}
+    given = TILE | {"BITS": bits, "KIND": kind, "EARLY": capability >= 90, "GATED": bits == 4}
+    given |= {} if "fp8_scales_ptr" in types else {"fp8_scales_ptr": None}
     constants = {name: value for name, value in given.items() if name in kernel.arg_names}
     signature, aligned = {}, {}
     for index, name in enumerate(kernel.arg_names):
@@ -47,7 +44,7 @@ def build(source, kernel, capability, dtype, word, bits, kind):
     ],
 )
 def test_kernels_compile(capability, weights):
-    fused = build(GluonASTSource, fused_kernel, capability, *weights)
+    fused = build(GluonASTSource, fused_kernel, capability, *weights, affine_ptr="i32")
     assert "mma.sync" in fused
     assert "cp.async" in fused
     assert "st.global.v4" in build(ASTSource, unpack_kernel, capability, *weights)
@@ -77,6 +74,22 @@ def test_fp8_kernels_compile(capability):
     assert "satfinite" in norm
 
 
+@pytest.mark.parametrize("capability", [89, 90, 120])
+def test_kernels_of_the_fp8_prefill_compile(capability):
+    types = {"fp8_scales_ptr": "fp32", "out_ptr": "fp8e4nv"}
+    unpack = build(ASTSource, unpack_kernel, capability, "bf16", "i32", 4, "plain", **types)
+    assert "e4m3x2.f16x2" in unpack, "it rounds by way of fp16, as the reference does"
+    given = {"x_ptr": "*bf16", "out_ptr": "*fp8e4nv", "TILE": 4096, "EARLY": capability >= 90}
+    for kernel in (row_kernels.quantize_kernel, row_kernels.norm_kernel, row_kernels.gate_kernel):
+        assert "satfinite" in build_fp8(kernel, capability, **given)
+
+
+def test_steps_between_products_compile_without_fp8():
+    given = {"x_ptr": "*bf16", "out_ptr": "*bf16", "scales_ptr": None, "TILE": 4096, "EARLY": False}
+    for kernel in (row_kernels.norm_kernel, row_kernels.gate_kernel):
+        assert "bf16" in build_fp8(kernel, 80, **given)
+
+
 def test_gated_kernel_compiles():
     tiles = dict.fromkeys(("x_tiles", "out_tiles"), "tensordesc<fp8e4nv[128, 128]>")
     ptx = build_fp8(
@@ -92,20 +105,24 @@ def test_kernels_for_dynamic_inputs_compile(capability, codes):
     assert "div.rn" in build_fp8(round_kernel, capability, out_ptr=codes, **shared)
 
 
-@pytest.mark.parametrize(("bits", "kind"), [(4, "centered"), (8, "fp8")])
-def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind):
+@pytest.mark.parametrize(
+    ("bits", "kind", "x_bits"), [(4, "centered", 16), (8, "fp8", 16), (4, "plain", 8)]
+)
+def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bits):
     """ptxas adds such waits in silence, and one small change of the loop has made it do so."""
-    swizzled, plain = NVMMASharedLayout(128, 16, 2), NVMMASharedLayout(0, 32, 2)
-    constants = {"BITS": bits, "KIND": kind, "GROUP": 64, "STAGES": 4}
+    swizzled, plain = NVMMASharedLayout(128, x_bits, 2), NVMMASharedLayout(0, 32, 2)
+    constants = {"BITS": bits, "KIND": kind, "GROUP": 64, "GATED": bits == 4}
+    constants |= {"HEIGHT": 256, "STAGES": 4}
+    depth, x_type = 1024 // x_bits, {16: "bf16", 8: "fp8e4nv"}[x_bits]
     signature = {n: "*bf16" if n.endswith("_ptr") else "i32" for n in hopper_kernel.arg_names}
     signature |= dict.fromkeys(constants, "constexpr") | {
-        "x": f"tensordesc<bf16[256, 64],{swizzled!r}>",
-        "words": f"tensordesc<i32[{2 * bits}, 128],{plain!r}>",
-        "affine": f"tensordesc<i32[1, 128],{plain!r}>",
-        "partial_ptr": "*fp32",
+        "x": f"tensordesc<{x_type}[128, {depth}],{swizzled!r}>",
+        "words": f"tensordesc<i32[{depth * bits // 32}, 128],{plain!r}>",
+        "affine": f"tensordesc<i32[{depth // 64}, 128],{plain!r}>",
+        **dict.fromkeys(("partial_ptr", "row_scales_ptr", "column_scales_ptr"), "*fp32"),
         "arrivals_ptr": "*i32",
     }
     source = GluonASTSource(hopper_kernel, signature, constants)
     options = {"num_warps": 8, "maxnreg": 168}
     code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["sass"]
-    assert (code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")) == (8, 3)
+    assert (code.count("GMMA.64x256"), code.count("WARPGROUP.DEPBAR")) == (8, 3)

@@ -3,15 +3,19 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
 import pytest
 import torch
 
-from sglang_accel_plugins.gemlite.plans import CHOICES, shipped_plan
+from sglang_accel_plugins.gemlite.library import candidates
 from sglang_accel_plugins.kernels.packed import WORD_TYPES, PackedWeight
-from sglang_accel_plugins.products.packed_bench import file_name, fitting
+from sglang_accel_plugins.products.packed import Shape
+from sglang_accel_plugins.products.packed_bench import file_name
+from sglang_accel_plugins.products.packed_choices import choices
+from sglang_accel_plugins.products.packed_tables import shipped_plan
 from sglang_accel_plugins.products.plans import read_plan, write_plan
 from sglang_accel_plugins.tuning_cache import TuningCache
 
@@ -27,7 +31,7 @@ def weight_of(width, depth, packing=32, bits=4, group=64, dtype=torch.float16):
 
 
 WEIGHT = weight_of(4096, 4096)
-PLAN = {rows: kernels[0] for rows, kernels in CHOICES.items()}
+PLAN = {rows: kernels[0] for rows, kernels in choices(WEIGHT, on_hopper=False).items()}
 
 
 class Cache(TuningCache):
@@ -38,7 +42,7 @@ class Cache(TuningCache):
 
     def get(self, weight):
         return super().get(
-            file_name(weight), lambda plan: read_plan(plan, fitting(CHOICES, weight))
+            file_name(weight), lambda plan: read_plan(plan, choices(weight, on_hopper=False))
         )
 
     def put(self, weight, plan):
@@ -64,7 +68,9 @@ def test_plans_are_keyed_by_gpu_libraries_and_shape(cache, tmp_path, caplog):
 def test_format_1_still_opens(tmp_path):
     shutil.copytree(Path(__file__).with_name("cache-format-1"), tmp_path, dirs_exist_ok=True)
     [file] = (tmp_path / "gemlite").rglob("*.json")
-    plan = Cache(tmp_path, "NVIDIA H200", LIBRARIES).get(WEIGHT)
+    offered = {rows: own + candidates(rows) for rows, own in choices(WEIGHT, False).items()}
+    cache = TuningCache(tmp_path / "gemlite", "NVIDIA H200", LIBRARIES)
+    plan = cache.get(file_name(WEIGHT), lambda stored: read_plan(stored, offered))
     assert write_plan(plan) == json.loads(file.read_text())["plan"]
 
 
@@ -94,7 +100,7 @@ def test_damaged_or_foreign_file_costs_a_warning(cache, caplog, damage, cause):
 
 def test_kernel_that_does_not_fit_the_shape_is_refused():
     with pytest.raises(ValueError, match="no usable kernel"):
-        read_plan(write_plan(PLAN), fitting(CHOICES, weight_of(4096, 4160)))
+        read_plan(write_plan(PLAN), choices(weight_of(4096, 4160), on_hopper=False))
 
 
 def test_unwritable_cache_costs_a_warning(tmp_path, caplog):
@@ -112,16 +118,19 @@ def test_ranks_write_and_read_at_once(cache):
     assert len(list(cache.folder.iterdir())) == 1
 
 
-@pytest.mark.parametrize(
-    ("gpu", "name"), [("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA H200", "h200")]
-)
-def test_shipped_tables(gpu, name):
-    file = resources.files("sglang_accel_plugins.gemlite") / "tables" / f"{name}.json"
-    table = json.loads(file.read_text())
+def test_shipped_table():
+    def shipped(gpu, weight):
+        return shipped_plan(gpu, Shape.of(weight), choices(weight, on_hopper=True))
+
+    file = resources.files("sglang_accel_plugins.products") / "tables" / "h100.json"
+    table, gpu = json.loads(file.read_text()), "NVIDIA H100 80GB HBM3"
     assert table["gpu"] == gpu
-    assert "28672x4096-32-4-64" in table["plans"]
+    assert "28672x4096-32-4-64-gated-prefill" in table["plans"]
     for shape, plan in table["plans"].items():
-        weight = weight_of(*map(int, shape.replace("x", "-").split("-")))
-        assert write_plan(shipped_plan(gpu, weight)) == plan
-    assert shipped_plan(gpu, weight_of(48, 64)) is None
-    assert shipped_plan("NVIDIA A100-SXM4-80GB", WEIGHT) is None
+        weight = weight_of(*map(int, shape.replace("x", "-").split("-")[:5]))
+        scales = torch.empty(0) if "prefill" in shape else None
+        weight = replace(weight, gated="gated" in shape, fp8_scales=scales)
+        assert write_plan(shipped(gpu, weight)) == plan
+        assert write_plan(shipped(gpu, replace(weight, kind="centered"))) == plan
+    assert shipped(gpu, weight_of(48, 64)) is None
+    assert shipped("NVIDIA A100-SXM4-80GB", WEIGHT) is None

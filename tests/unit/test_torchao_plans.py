@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.products.packed_bench import file_name, fitting
+from sglang_accel_plugins.products.packed_bench import file_name
+from sglang_accel_plugins.products.packed_choices import choices
 from sglang_accel_plugins.products.plans import pick, read_plan, write_plan
 from sglang_accel_plugins.torchao.linear import new_linear
-from sglang_accel_plugins.torchao.plans import choices
 from sglang_accel_plugins.torchao.scheme import SCHEMES
 from sglang_accel_plugins.tuning_cache import TuningCache
 
@@ -26,17 +26,17 @@ def weight_of(scheme, outputs, inputs):
 def test_format_1_still_opens():
     weight, [file] = weight_of("int4wo-64", 6144, 4096), ROOT.rglob("*.json")
     cache = TuningCache(ROOT, "Some GPU", {"torch": "2.11.0", "triton": "3.6.0"})
-    read = functools.partial(read_plan, choices=fitting(choices(on_hopper=True), weight))
+    read = functools.partial(read_plan, choices=choices(weight, on_hopper=True))
     plan = cache.get(file_name(weight), read)
     assert write_plan(plan) == json.loads(file.read_text())["plan"]
     names = [pick(plan, rows).name for rows in (8, 9, 2048, 2049, 1 << 20)]
-    assert names == ["fused-early", "hopper", "hopper-waves", "unpack", "unpack"]
+    assert names == ["fused", "hopper", "hopper-waves", "unpack", "unpack"]
 
 
 @pytest.mark.parametrize("on_hopper", [False, True])
 @pytest.mark.parametrize("shape", [(1, 32), (21, 150), (200_000, 16384)], ids=str)
 def test_every_shape_has_kernels_that_its_gpu_can_run(shape, on_hopper):
-    offered = fitting(choices(on_hopper), weight_of("fp8wo", *shape))
+    offered = choices(weight_of("fp8wo", *shape), on_hopper)
     assert all(offered.values())
     names = {kernel.name for kernels in offered.values() for kernel in kernels}
     assert ("hopper" in names) == on_hopper

@@ -27,6 +27,11 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_scale(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.max(tl.abs(x)) / _LARGEST, _SMALLEST_SCALE)
+
+
+@triton.jit
 def quantize_kernel(
     x_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -42,7 +47,7 @@ def quantize_kernel(
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(x_ptr + row * width + column, column < width, 0).to(tl.float32)
     if PER_ROW:
-        scale = tl.maximum(tl.max(tl.abs(x)) / _LARGEST, _SMALLEST_SCALE)
+        scale = row_scale(x)
         tl.store(scale_ptr + row, scale)
     else:
         scale = tl.load(scale_ptr)

@@ -1,7 +1,7 @@
 """The ways to compute a `Product`. Tensors have to be contiguous, and to have at least one row."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -150,6 +150,21 @@ class Library:
 def lacks_kernel(error: Exception) -> bool:
     """Whether `Library` failed because cuBLAS has nothing for these sizes. Nothing has run then."""
     return "CUBLAS_STATUS_NOT_SUPPORTED" in str(error)
+
+
+STAND_IN = FewRows(128, 64, 128, 4, 4, 1)
+"""For a row count that cuBLAS has no kernel for. Which those are, only trying shows."""
+
+
+def or_stand_in(
+    kernel: Callable[[Product, torch.Tensor], torch.Tensor], call: Product, arrivals: torch.Tensor
+) -> torch.Tensor:
+    try:
+        return kernel(call, arrivals)
+    except RuntimeError as error:
+        if not lacks_kernel(error):
+            raise
+        return STAND_IN(call, arrivals)
 
 
 def shard_products(call: Product, shards: Sequence[int]) -> list[torch.Tensor]:

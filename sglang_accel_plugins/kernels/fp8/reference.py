@@ -57,6 +57,15 @@ def quantize_rows(x: torch.Tensor, to: torch.dtype = FP8) -> tuple[torch.Tensor,
     return quantize(x, scale, to), scale
 
 
+def plain_norm(
+    x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+) -> list[torch.Tensor]:
+    """RMSNorm of `x` + `residual`, in fp32. With a residual, also the sum."""
+    total = x.float() if residual is None else x.float() + residual
+    normed = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon) * weight
+    return [normed] + ([] if residual is None else [total.to(x.dtype)])
+
+
 def norm(
     x: torch.Tensor,
     residual: torch.Tensor | None,
@@ -65,10 +74,9 @@ def norm(
     scale: torch.Tensor,
     to: torch.dtype = FP8,
 ) -> list[torch.Tensor]:
-    """RMSNorm of `x` + `residual`, quantized. With a residual, also the sum."""
-    total = x.float() if residual is None else x.float() + residual
-    normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + epsilon) * weight
-    return [quantize(normed, scale, to)] + ([] if residual is None else [total.to(x.dtype)])
+    """`plain_norm`, with its first result quantized."""
+    normed, *rest = plain_norm(x, residual, weight, epsilon)
+    return [quantize(normed, scale, to), *rest]
 
 
 def unrounded_product(call: Product, outputs_at_once: int = 1024) -> torch.Tensor:

@@ -1,0 +1,86 @@
+"""Draw and sum up what products.py measured: plot_products.py FILE.json FILE.svg
+
+It needs matplotlib, and no GPU.
+"""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot, ticker
+
+STYLES = {
+    "hardware's limit, 16 bits": {"color": "#bbbbbb", "linestyle": "--"},
+    "hardware's limit, FP8": {"color": "#bbbbbb", "linestyle": ":"},
+    "tinygemm": {"color": "#cc79a7"},
+    "gemlite": {"color": "#e69f00"},
+    "Humming": {"color": "#009e73"},
+    "fp16": {"color": "#000000"},
+    "ours, FP8 prefill": {"color": "#d55e00", "linewidth": 1.8},
+    "ours": {"color": "#0072b2", "linewidth": 1.8},
+}
+BYTES_PER_WEIGHT = 0.5 + 4 / 64
+TABLE_ROWS = (1, 32, 64, 65, 128, 129, 256, 257, 513, 1024, 1025, 8192)
+
+
+def limits(run, layer):
+    """The longer of moving each byte once, and of the arithmetic."""
+    outputs, inputs = layer["shape"]
+    results = outputs // 2 if layer["layer"] == "gate and up" else outputs
+
+    def microseconds(rows, speed):
+        moved = outputs * inputs * BYTES_PER_WEIGHT + 2 * rows * (inputs + results)
+        operations = 2 * rows * outputs * inputs / speed
+        return max(moved / run["bytes_per_us"], operations / run["operations_per_us"])
+
+    return {
+        f"hardware's limit, {name}": [microseconds(rows, speed) for rows in run["rows"]]
+        for name, speed in (("16 bits", 1), ("FP8", 2))
+    }
+
+
+def draw(run, file):
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+    pyplot.rcParams["lines.linewidth"] = 1
+    figure, panels = pyplot.subplots(3, 4, figsize=(14, 10), sharex=True, layout="constrained")
+    for panel, layer in zip(panels.flat, run["layers"], strict=True):
+        times = layer["us"] | limits(run, layer)
+        for way, style in STYLES.items():
+            panel.loglog(run["rows"], times[way], label=way, **style)
+        panel.set_title("{}: {}, {}x{}".format(layer["model"], layer["layer"], *layer["shape"]))
+        panel.set(xlim=(1, run["rows"][-1]), xticks=[1, 8, 32, 128, 512, 2048, 8192])
+        panel.set_ylim(top=2 * times["fp16"][-1])
+        panel.minorticks_off()
+        panel.grid(color="#eeeeee")
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+    figure.supxlabel("Rows")
+    figure.supylabel(f"µs on an {run['gpu']}")
+    lines, labels = panel.get_legend_handles_labels()
+    figure.legend(lines[::-1], labels[::-1], loc="outside upper center", ncols=len(STYLES))
+    figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def summarize(run):
+    ways, rows = list(run["layers"][0]["us"]), run["rows"]
+    print("| Rows |", " | ".join(ways), "|")
+    print("|--:|" + "--:|" * len(ways))
+    for count in TABLE_ROWS:
+        at = rows.index(count)
+        sums = [sum(layer["us"][way][at] for layer in run["layers"][:4]) for way in ways]
+        print(f"| {count:,} |", " | ".join(f"{time:,.0f}" for time in sums), "|")
+    neighbours = [at for at, (a, b) in enumerate(itertools.pairwise(rows)) if b == a + 1]
+    for way in ways:
+        pairs = [(layer["us"][way], layer["us"]["fp16"]) for layer in run["layers"]]
+        step = max(own[at + 1] / own[at] for own, _ in pairs for at in neighbours)
+        worst = max(a / b for own, fp16 in pairs for a, b in zip(own, fp16, strict=True))
+        print(f"{way}: one more row costs at most {step:.2f}x, and at worst {worst:.2f}x fp16")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    measured = json.loads(Path(sys.argv[1]).read_text())
+    draw(measured, sys.argv[2])
+    summarize(measured)

@@ -1,0 +1,67 @@
+"""Get layers with packed weights ready: a bench for each plan, and a check of their inputs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.kernels import fp8_rows, row_steps
+from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
+from sglang_accel_plugins.kernels.fp8.reference import plain_norm
+from sglang_accel_plugins.kernels.packed import PackedWeight
+from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.products.checks import is_near, random_input
+from sglang_accel_plugins.products.packed import PackedKernel, Shape
+from sglang_accel_plugins.products.packed_bench import PackedBench, PrefillBench
+from sglang_accel_plugins.products.packed_choices import choices, fitting
+from sglang_accel_plugins.products.packed_linear import PackedLinear
+from sglang_accel_plugins.products.packed_tables import shipped_plan
+
+MoreKernels = Callable[[int], list[PackedKernel]]
+"""A plugin's own candidates for so many rows."""
+
+
+def benches(
+    linears: Sequence[PackedLinear], more: MoreKernels = lambda rows: []
+) -> list[Callable[[], PackedBench]]:
+    for linear in {(Shape.of(k.weight), k.follows_norm): k for k in linears}.values():
+        for rows in (MOST_16_BIT_ROWS, MOST_EARLY_ROWS, MOST_EARLY_ROWS + 1):
+            _prove_inputs(linear, rows)
+    weights = [linear.weight for linear in linears]
+    weights += [replace(weight, fp8_scales=None) for weight in weights]
+    shapes = {Shape.of(weight): weight for weight in weights}
+    return [functools.partial(new_bench, weight, more) for weight in shapes.values()]
+
+
+def new_bench(weight: PackedWeight, more: MoreKernels = lambda rows: []) -> PackedBench:
+    ours = choices(weight, on_hopper=torch.cuda.get_device_capability()[0] == 9)
+    offered = {rows: [*ours[rows], *fitting(more(rows), weight, rows)] for rows in ours}
+    bench = (PackedBench if weight.fp8_scales is None else PrefillBench)(weight, offered)
+    bench.shipped = shipped_plan(torch.cuda.get_device_name(), Shape.of(weight), offered)
+    return bench
+
+
+def _prove_inputs(linear: PackedLinear, rows: int) -> None:
+    """Compile and check the kernels that make this layer's input."""
+    weight = linear.weight
+    noise = functools.partial(
+        random_input, rows, weight.depth, weight.affine.dtype, weight.words.device
+    )
+    x, residual, norm_weight = noise(0), noise(1), noise(2)[0]
+    in_fp8 = weight.fp8_scales is not None and rows > MOST_16_BIT_ROWS
+    pairs = [(row_steps.quantize(x), x)] if in_fp8 else []
+    for addend in (None, residual) if linear.follows_norm else ():
+        given = (x, addend, norm_weight, 1e-5)
+        pairs += zip(row_steps.norm(*given, in_fp8), plain_norm(*given), strict=True)
+    for ours, exact in pairs:
+        if ours.dtype == fp8_rows.CARRIER:
+            ours, rounded = fp8_rows.values(ours), fp8_rows.rounded(exact)
+        else:
+            rounded = exact.to(ours.dtype)
+        if not is_near(ours, exact.float(), rounded, 1e-6):
+            raise AccelError(
+                f"A kernel that makes the input of {Shape.of(weight)} differs from its reference "
+                "on this GPU."
+            )

@@ -1,0 +1,92 @@
+"""`--torchao-prefill fp8`, and norms and activations inside packed layers, in the real engine."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from sglang_accel_plugins.host import dry_run
+from sglang_accel_plugins.torchao.weights import regroup
+from tests.support import models, reference, schemes
+from tests.support.engines import CPU, request
+
+SHORT = ["generate", request(models.prompts(128), new_tokens=1)]
+LONG = ["generate", request(models.prompts(129), new_tokens=1)]
+COUNTS = ("fp8_prefill", "fused_norms", "fused_activations")
+
+
+def engine(folder, calls, **settings):
+    keywords = CPU | {
+        "model_path": str(folder),
+        "torchao_prefill": "fp8",
+        "disable_radix_cache": True,
+    }
+    return {"engine": keywords | settings, "calls": calls}
+
+
+def counts(result, plugin="gemlite"):
+    return tuple(result["info"]["accel_plugins"][plugin][key] for key in COUNTS)
+
+
+def assert_in_fp8(answers, model):
+    """By the mean, since the last bit of a sum can send one input to its FP8 neighbour."""
+    ours, in_16_bits = reference.engine_logprobs(answers), reference.logprobs(model, answers)
+    expected = reference.logprobs(reference.with_fp8_prefill(model), answers)
+    assert (ours - expected).abs().mean() < 0.1 * (in_16_bits - expected).abs().mean()
+
+
+def test_only_many_tokens_are_in_fp8_and_updates_too(host, llama, tmp_path):
+    other = models.save(models.llama(seed=1), tmp_path)
+    calls = [SHORT, LONG, ["update_weights_from_disk", {"model_path": other}], LONG]
+    [result], _ = host.script(engine(llama, calls, torchao_config="gemlite-4-64"))
+    assert counts(result) == (8, 4, 2)
+    short, long, _, updated = result["answers"]
+    reference.assert_matches(short, reference.load(llama, bits=4))
+    assert_in_fp8(long, reference.load(llama, bits=4))
+    assert_in_fp8(updated, reference.load(other, bits=4))
+
+
+def test_int4_checkpoint(old_host):
+    folder = schemes.INT4_CHECKPOINTS / "plain"
+    file = str(folder / "model.safetensors")
+    model = models.llama(hidden_size=64, intermediate_size=128, num_hidden_layers=1)
+    weights = regroup([file], load_file(file).items())
+    model.load_state_dict({n: w if torch.is_tensor(w) else w.decode() for n, w in weights})
+    [result], _ = old_host.script(engine(folder, [LONG], skip_tokenizer_init=True))
+    assert counts(result, "torchao") == (4, 2, 1)
+    assert_in_fp8(result["answers"][0], model.requires_grad_(False))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "expected"),
+    [
+        (transformers.Qwen3Config(**models.SMALL, head_dim=32), {}, (8, 4, 2)),
+        (
+            transformers.LlamaConfig(**models.SMALL),
+            {"plugin": "flashinfer"},
+            (8, 0, 0),
+        ),
+    ],
+    ids=["qwen3", "beside flashinfer"],
+)
+def test_other_models(new_host, tmp_path, config, settings, expected):
+    folder = models.save(models.build(config), tmp_path)
+    [result], _ = new_host.script(engine(folder, [LONG], torchao_config="gemlite-4-64", **settings))
+    assert counts(result) == expected
+    assert_in_fp8(result["answers"][0], reference.load(folder, bits=4))
+
+
+REFUSED = {
+    "--torchao-prefill 'fp8' turns on no plugin": ("fp8",),
+    "takes only fp8, not 'FP4'": ("FP4", "--torchao-config", "int4wo-64"),
+    "at most 4 bits, and this model has none": ("fp8", "--torchao-config", "gemlite-8-64"),
+    "use --torchao-config fp8dq-per_row": ("fp8", "--torchao-config", "int8wo"),
+    "prefills have at most 128": ("fp8", "--plugin", "gemlite", "--chunked-prefill-size", "128"),
+}
+
+
+def test_what_cannot_be_served_stops_the_launcher(host, llama):
+    start = ["--model-path", llama, *dry_run.FLAGS, "--torchao-prefill"]
+    results, _ = host.script(*({"flags": [*start, *flags]} for flags in REFUSED.values()))
+    for message, result in zip(REFUSED, results, strict=True):
+        assert message in result["error"]

@@ -1,0 +1,53 @@
+"""Run every kernel that tuning may choose for a packed weight. This needs a GPU."""
+
+import torch
+
+from sglang_accel_plugins.gemlite.library import candidates
+from sglang_accel_plugins.kernels import fp8_rows, row_steps
+from sglang_accel_plugins.kernels.fused import new_arrivals
+from sglang_accel_plugins.kernels.packed import reference_product
+from sglang_accel_plugins.products.packed_choices import choices, fitting
+from sglang_accel_plugins.products.plans import pick, spell
+from tests.support.layers import relative_error
+
+
+def on_hopper():
+    return torch.cuda.get_device_capability()[0] == 9
+
+
+def ours(*always):
+    """The names of our kernels that this GPU has, given those that every GPU has."""
+    return {*always, *(["hopper"] if on_hopper() else [])}
+
+
+def offered(weight):
+    own = choices(weight, on_hopper())
+    if weight.kind != "plain":
+        return own
+    return {rows: own[rows] + fitting(candidates(rows), weight, rows) for rows in own}
+
+
+def check_every_kernel(weight, row_counts, kernels=None):
+    """Returns the kinds of kernel that ran."""
+    dtype, arrivals, ran = weight.affine.dtype, new_arrivals("cuda"), set()
+    in_fp8 = weight.fp8_scales is not None
+    for rows in row_counts:
+        x = given = torch.randn(rows, weight.depth, dtype=dtype, device="cuda")
+        x[:, 5] *= 50
+        bias = torch.randn(weight.width, dtype=dtype, device="cuda") if rows % 2 else None
+        if in_fp8:
+            given = row_steps.quantize(x)
+            x = fp8_rows.values(given)
+        expected = reference_product(x, weight, bias)
+        # A gated result is the product of two sums. In FP8, they have fast accumulation.
+        limit = (1 + weight.gated) * (torch.finfo(dtype).eps + 0.002 * in_fp8)
+        if in_fp8 and weight.gated:
+            limit += relative_error(fp8_rows.rounded(expected), expected)
+        for kernel in kernels or pick(offered(weight), rows):
+            torch.full_like(expected, torch.nan, dtype=dtype)  # The next result gets this memory.
+            out = kernel(given, weight, bias, arrivals)
+            out = fp8_rows.values(out) if in_fp8 and weight.gated else out
+            assert relative_error(out, expected) < limit, (spell(kernel), rows)
+            ran.add(kernel.name)
+    assert not arrivals.any()
+    return ran
