@@ -15,8 +15,9 @@ from sglang_accel_plugins.modelopt_fp8.config import PER_TOKEN
 from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
 from sglang_accel_plugins.modelopt_fp8.operators import shards_of
 from sglang_accel_plugins.products import tuning
+from sglang_accel_plugins.products.checks import is_close
 from sglang_accel_plugins.products.eight_bit import MOST_ROWS, Shape
-from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, is_close, noise
+from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, noise
 
 _NOISE_SCALE = 0.02
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from sglang_accel_plugins.kernels import fp8_rows
+
 _ADDING_ERROR = 0.005
 """What fast accumulation may lose, as a share of the result. It lost 0.003 at a depth of 14,336."""
 _SEED = 0x5EED
@@ -13,10 +15,13 @@ def adding_error(depth: int) -> float:
     return _ADDING_ERROR * max(depth / 14336, 1)
 
 
-def is_near(out: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor, slack: float) -> bool:
-    """Whether `out` is about as near to `exact` as `rounded`, the best that its format can do."""
-    rounding = (rounded.float() - exact).norm()
-    return bool((out.float() - exact).norm() <= 1.5 * rounding + slack * exact.norm())
+def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
+    """Whether `out` is about as near to `exact` as its type can be. It may be `fp8_rows`."""
+    if out.dtype == fp8_rows.CARRIER:
+        out, best = fp8_rows.values(out), fp8_rows.rounded(exact)
+    else:
+        best = exact.to(out.dtype).float()
+    return bool((out.float() - exact).norm() <= 1.5 * (best - exact).norm() + slack * exact.norm())
 
 
 def random_input(

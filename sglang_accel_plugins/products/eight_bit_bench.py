@@ -9,15 +9,10 @@ from sglang_accel_plugins.kernels.fp8 import reference
 from sglang_accel_plugins.kernels.fp8.products import STAND_IN, Library, lacks_kernel, new_arrivals
 from sglang_accel_plugins.kernels.fp8.reference import Fp8Weight, Product
 from sglang_accel_plugins.kernels.timing import copies_to_outgrow_cache
-from sglang_accel_plugins.products.checks import adding_error, is_near, random_input
+from sglang_accel_plugins.products.checks import adding_error, is_close, random_input
 from sglang_accel_plugins.products.eight_bit import PLANS, EightBitKernel, Shape, choices
 from sglang_accel_plugins.products.plans import Plan
 from sglang_accel_plugins.products.tuning import Bench, NotAtThisSize
-
-
-def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
-    """Whether `out` is about as near to `exact` as its type can be."""
-    return is_near(out, exact, exact.to(out.dtype), slack)
 
 
 def noise(weight: Fp8Weight, rows: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:

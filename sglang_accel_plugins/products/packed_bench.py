@@ -14,7 +14,7 @@ from sglang_accel_plugins.kernels.packed import PackedWeight, reference_product
 from sglang_accel_plugins.kernels.timing import copies_to_outgrow_cache
 from sglang_accel_plugins.kernels.unpack import Unpack
 from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
-from sglang_accel_plugins.products.checks import adding_error, is_near, random_input
+from sglang_accel_plugins.products.checks import adding_error, is_close, random_input
 from sglang_accel_plugins.products.packed import PLANS, PackedKernel, Shape
 from sglang_accel_plugins.products.plans import Choices, Plan
 from sglang_accel_plugins.products.tuning import Bench
@@ -87,16 +87,12 @@ class PrefillBench(PackedBench):
         return row_steps.quantize(self._x[:rows])
 
     def _is_expected(self, out: torch.Tensor, expected: torch.Tensor) -> bool:
-        slack = adding_error(self._weight.depth)
-        if self._weight.gated:
-            return is_near(fp8_rows.values(out), expected, fp8_rows.rounded(expected), slack)
-        return is_near(out, expected, expected.to(out.dtype), slack)
+        return is_close(out, expected, adding_error(self._weight.depth))
 
     def proves(self, plan: Plan[PackedKernel]) -> bool:
         """Also what stands in for cuBLAS, which must not have to compile during a request."""
         unpack = plan[max(plan)]
         assert isinstance(unpack, Unpack)
         call = unpack.fp8_product(self._input(1), self._weight, None)
-        out, exact = STAND_IN(call, self._arrivals), unrounded_product(call)
-        stands_in = is_near(out, exact, exact.to(out.dtype), adding_error(self._weight.depth))
+        stands_in = self._is_expected(STAND_IN(call, self._arrivals), unrounded_product(call))
         return stands_in and super().proves(plan)

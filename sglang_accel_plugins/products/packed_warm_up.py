@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.kernels import fp8_rows, row_steps
+from sglang_accel_plugins.kernels import row_steps
 from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
 from sglang_accel_plugins.kernels.fp8.reference import plain_norm
 from sglang_accel_plugins.kernels.packed import PackedWeight
 from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
-from sglang_accel_plugins.products.checks import is_near, random_input
+from sglang_accel_plugins.products.checks import is_close, random_input
 from sglang_accel_plugins.products.packed import PackedKernel, Shape
 from sglang_accel_plugins.products.packed_bench import PackedBench, PrefillBench
 from sglang_accel_plugins.products.packed_choices import choices, fitting
@@ -55,13 +55,8 @@ def _prove_inputs(linear: PackedLinear, rows: int) -> None:
     for addend in (None, residual) if linear.follows_norm else ():
         given = (x, addend, norm_weight, 1e-5)
         pairs += zip(row_steps.norm(*given, in_fp8), plain_norm(*given), strict=True)
-    for ours, exact in pairs:
-        if ours.dtype == fp8_rows.CARRIER:
-            ours, rounded = fp8_rows.values(ours), fp8_rows.rounded(exact)
-        else:
-            rounded = exact.to(ours.dtype)
-        if not is_near(ours, exact.float(), rounded, 1e-6):
-            raise AccelError(
-                f"A kernel that makes the input of {Shape.of(weight)} differs from its reference "
-                "on this GPU."
-            )
+    if not all(is_close(ours, exact.float(), 1e-6) for ours, exact in pairs):
+        raise AccelError(
+            f"A kernel that makes the input of {Shape.of(weight)} differs from its reference "
+            "on this GPU."
+        )

@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional
 
 from sglang_accel_plugins.kernels import fp8_rows, packed
+from sglang_accel_plugins.kernels.fp8.reference import quantize_rows
+from sglang_accel_plugins.products.checks import is_close
 from tests.support.layers import mlp, packed_linear, relative_error, torchao_linear
 
 
@@ -60,3 +62,14 @@ def test_codes_and_scales_share_one_tensor():
     scales.copy_(torch.tensor([1, 10, 100]))
     codes.fill_(-2)
     assert fp8_rows.values(carrier).tolist() == [[-2] * 32, [-20] * 32, [-200] * 32]
+
+
+def test_start_up_check_tells_rounding_from_a_fault():
+    exact = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
+    carrier = torch.zeros_like(exact, dtype=fp8_rows.CARRIER)
+    for part, values in zip(fp8_rows.parts(carrier), quantize_rows(exact), strict=True):
+        part.copy_(values)
+    assert is_close(carrier, exact)
+    assert not is_close(carrier, exact * 1.05)
+    assert is_close(exact.bfloat16(), exact)
+    assert not is_close(exact.bfloat16(), exact * 1.005)
