@@ -7,6 +7,7 @@ import json
 
 from tests.support import packages
 
+COUNTS = "fp8_prefill=0 fused_norms=4 fused_activations=2 layers=8"
 DRY = ("--device", "cpu")
 
 
@@ -26,8 +27,7 @@ def test_doctor_finds_every_seam(host, tmp_path):
 def test_generate(new_host, llama):
     outcome = new_host.accel("generate", llama, *DRY, "--plugin", "gemlite", "--prompt", "[b]Hi")
     report, _, prompt, text = outcome.output.split("\n", 3)
-    assert "gemlite: backend=reference scheme=gemlite-32-4-64" in report
-    assert " layers=8" in report
+    assert f"gemlite: backend=reference scheme=gemlite-32-4-64 {COUNTS}" in report
     assert prompt == "> [b]Hi"
     assert text.strip()
     assert outcome.code == 0
@@ -35,8 +35,7 @@ def test_generate(new_host, llama):
 
 def test_tune_says_that_a_dry_run_tunes_nothing(old_host, llama):
     outcome = old_host.accel("tune", llama, *DRY, "--torchao-config", "gemlite-2-32")
-    assert "scheme=gemlite-32-2-32" in outcome.output
-    assert " layers=8" in outcome.output
+    assert f"scheme=gemlite-32-2-32 {COUNTS}" in outcome.output
     assert "nothing was tuned" in outcome.output
     assert outcome.code == 0
 

@@ -1,14 +1,12 @@
 """`--torchao-prefill fp8`, and norms and activations inside packed layers, in the real engine."""
 
 import pytest
-import torch
 import transformers
-from safetensors.torch import load_file
 
 from sglang_accel_plugins.host import dry_run
-from sglang_accel_plugins.torchao.weights import regroup
 from tests.support import models, reference, schemes
 from tests.support.engines import CPU, request
+from tests.support.layers import decoded_int4_checkpoint
 
 SHORT = ["generate", request(models.prompts(128), new_tokens=1)]
 LONG = ["generate", request(models.prompts(129), new_tokens=1)]
@@ -48,13 +46,9 @@ def test_only_many_tokens_are_in_fp8_and_updates_too(host, llama, tmp_path):
 
 def test_int4_checkpoint(old_host):
     folder = schemes.INT4_CHECKPOINTS / "plain"
-    file = str(folder / "model.safetensors")
-    model = models.llama(hidden_size=64, intermediate_size=128, num_hidden_layers=1)
-    weights = regroup([file], load_file(file).items())
-    model.load_state_dict({n: w if torch.is_tensor(w) else w.decode() for n, w in weights})
     [result], _ = old_host.script(engine(folder, [LONG], skip_tokenizer_init=True))
     assert counts(result, "torchao") == (4, 2, 1)
-    assert_in_fp8(result["answers"][0], model.requires_grad_(False))
+    assert_in_fp8(result["answers"][0], decoded_int4_checkpoint(folder))
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,12 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 from torchao import quantization as ao
 
 from sglang_accel_plugins.host import dry_run
-from sglang_accel_plugins.torchao.weights import regroup
 from tests.support import models, packages, reference, schemes
 from tests.support.engines import CPU, request
+from tests.support.layers import decoded_int4_checkpoint
 
 # A prompt at a time, and no decode step: one scale for the whole input depends on the batch.
 PREFILLS = [["generate", request([prompt], new_tokens=1)] for prompt in models.prompts(9, 14, 23)]
@@ -138,15 +137,10 @@ def test_checkpoint_with_settings_for_each_module(host, mixed, ranks):
 
 @pytest.mark.parametrize(("packing", "ranks"), [("tile_packed_to_4d", 2), ("plain", 1)])
 def test_int4_checkpoint(old_host, packing, ranks):
-    """tests/unit holds the decoded weights to torchao's."""
     folder = schemes.INT4_CHECKPOINTS / packing
-    file = str(folder / "model.safetensors")
-    model = models.llama(hidden_size=64, intermediate_size=128, num_hidden_layers=1)
-    weights = regroup([file], load_file(file).items())
-    model.load_state_dict({n: w if torch.is_tensor(w) else w.decode() for n, w in weights})
     step = engine(folder, [GENERATE], tp_size=ranks, skip_tokenizer_init=True)
     [result], _ = old_host.script(step)
-    report = check(result, model.requires_grad_(False))
+    report = check(result, decoded_int4_checkpoint(folder))
     assert (report["scheme"], report["layers"], report["decoded"]) == ("int4wo-32", 4, 0)
 
 

@@ -35,15 +35,8 @@ def check(host, folder, traces, dtype, **settings):
         rounded = reference.logprobs(reference.with_fp8_prefill(model), answers)
         exact = reference.logprobs(model.float(), answers)
         unquantized = reference.logprobs(reference.load(folder, device="cuda"), answers)
-        ours = reference.engine_logprobs(answers)
-        error, rounding, quantizing = ((s - exact).abs() for s in (ours, rounded, unquantized))
-        print(
-            f"MEAN ERROR fp8 prefill {host.version} {dtype} {label}: engine {error.mean():.4f}, "
-            f"transformers {rounding.mean():.4f}, unquantized {quantizing.mean():.4f}"
-        )
-        # The yardstick is what 16-bit arithmetic costs transformers with the same roundings.
-        assert error.mean() < 2 * rounding.mean()
-        assert error.max() < 4 * rounding.max()
+        title = f"fp8 prefill {host.version} {dtype} {label}"
+        reference.assert_as_near(title, answers, exact, rounded, unquantized)
 
 
 def test_with_cuda_graphs(old_host, trained, tmp_path):

@@ -38,15 +38,7 @@ def check(label, answers, load, trained):
     exact = reference.logprobs(torch.nn.Module.float(load(schemes.emulated)), answers)
     theirs = reference.logprobs(load(schemes.own), answers)
     unquantized = reference.logprobs(reference.load(trained, device="cuda"), answers)
-    ours = reference.engine_logprobs(answers)
-    error, rounding, quantizing = ((s - exact).abs() for s in (ours, theirs, unquantized))
-    print(
-        f"MEAN ERROR {label}: engine {error.mean():.4f}, torchao {rounding.mean():.4f}, "
-        f"unquantized {quantizing.mean():.4f}"
-    )
-    # The yardstick is what 16-bit arithmetic costs torchao itself on the same weights.
-    assert error.mean() < 2 * rounding.mean()
-    assert error.max() < 4 * rounding.max()
+    reference.assert_as_near(label, answers, exact, theirs, unquantized)
 
 
 def check_on_load(host, trained, scheme, variables=None, **settings):

@@ -1,10 +1,13 @@
 import torch
+from safetensors.torch import load_file
 
 from sglang_accel_plugins import LinearLayer
 from sglang_accel_plugins.gemlite.linear import GemliteLinear
 from sglang_accel_plugins.gemlite.scheme import Scheme
 from sglang_accel_plugins.torchao.linear import new_linear
 from sglang_accel_plugins.torchao.scheme import SCHEMES
+from sglang_accel_plugins.torchao.weights import regroup
+from tests.support import models
 
 
 def packed_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu", fp8_prefill=False):
@@ -42,3 +45,12 @@ def with_outliers(rows, width, dtype=torch.bfloat16, device="cuda"):
     x = torch.randn(rows, width, device=device) * (0.1 + torch.rand(rows, 1, device=device))
     x[:, 3::97] *= 12
     return x.to(dtype)
+
+
+def decoded_int4_checkpoint(folder):
+    """One of tests/int4-checkpoints as a model. tests/unit holds its weights to torchao's."""
+    file = str(folder / "model.safetensors")
+    model = models.llama(hidden_size=64, intermediate_size=128, num_hidden_layers=1)
+    weights = regroup([file], load_file(file).items())
+    model.load_state_dict({n: w if torch.is_tensor(w) else w.decode() for n, w in weights})
+    return model.requires_grad_(False)

@@ -83,6 +83,18 @@ def assert_matches(answers, model):
     )
 
 
+def assert_as_near(label, answers, exact, rounded, unquantized):
+    """For 16-bit engines. The yardstick is `rounded`: the same model, in 16 bits elsewhere."""
+    ours = engine_logprobs(answers)
+    error, rounding, quantizing = ((s - exact).abs() for s in (ours, rounded, unquantized))
+    print(
+        f"MEAN ERROR {label}: engine {error.mean():.4f}, yardstick {rounding.mean():.4f}, "
+        f"unquantized {quantizing.mean():.4f}"
+    )
+    assert error.mean() < 2 * rounding.mean()
+    assert error.max() < 4 * rounding.max()
+
+
 def _scored(answer):
     return (
         answer["meta_info"]["input_token_logprobs"] + answer["meta_info"]["output_token_logprobs"]
