@@ -194,6 +194,7 @@ class StoredLinear(LinearImplementation):
 
     With FP8 weights, `load` gets the stored values and `load_scale` their scales. What
     `accel_weights` has made goes to `load_encoded`, and `load` gets only updates in 16 bits.
+    An update is first tried on a `copy.deepcopy` of the layer.
     """
 
     scale_names: tuple[str, ...] = ()

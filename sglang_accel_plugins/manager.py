@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -16,6 +17,13 @@ from sglang_accel_plugins.hookspecs import EngineInfo, Problem
 from sglang_accel_plugins.settings import Option, Settings
 
 logger = logging.getLogger(__name__)
+
+FAULTS = (Exception, SystemExit)
+"""What a broken plugin may raise. Some libraries exit as they are imported."""
+
+
+def spell(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,10 @@ class Plugin:
         return bool(getattr(self.hook, hook).get_hookimpls())
 
     def problems(self, device: str) -> list[Problem]:
-        return list(self.ask("accel_problems", device=device) or ())
+        try:
+            return list(self.ask("accel_problems", device=device) or ())
+        except FAULTS as error:
+            return [Problem(f"Its check of this machine failed: {spell(error)}.", "Update it.")]
 
     def check(self, settings: Settings, engine: EngineInfo) -> None:
         self.ask("accel_check", settings=settings, engine=engine)
@@ -50,24 +61,29 @@ class Manager:
         self.plugins: dict[str, Plugin] = {}
         self.broken: dict[str, str] = {}
         for entry in sorted(entry_points, key=lambda entry: entry.name):
+            name = entry.name.lower()
             try:
-                if entry.name in self.names:
+                if name in self.names:
                     raise AccelError("two installed packages give a plugin this name")
-                self.plugins[entry.name] = self._load(entry)
-            except Exception as error:
-                self.set_aside(entry.name, f"{type(error).__name__}: {error}")
+                self.plugins[name] = self._load(name, entry)
+            except FAULTS as error:
+                self.set_aside(name, spell(error))
 
-    def _load(self, entry: metadata.EntryPoint) -> Plugin:
+    def _load(self, name: str, entry: metadata.EntryPoint) -> Plugin:
         registry = pluggy.PluginManager(hookspecs.GROUP)
         registry.add_hookspecs(hookspecs)
-        registry.register(entry.load(), entry.name)
+        registry.register(entry.load(), name)
         registry.check_pending()
         options = tuple(option for answer in registry.hook.accel_options() for option in answer)
         types = {"plugin": list, "no_plugin": list} | {o.name: o.type for o in self.options}
         for option in options:
+            if not re.fullmatch(r"[a-z][a-z0-9_]*", option.name):
+                raise AccelError(f"the option {option.name!r} needs a name such as my_option")
+            if option.type not in (str, int, float, bool) or not isinstance(option.help, str):
+                raise AccelError(f"{option.flag} needs a help text, and str, int, float or bool")
             if types.get(option.name, option.type) is not option.type:
                 raise AccelError(f"{option.flag} is already an option of another type")
-        return Plugin(entry.name, registry.hook, options)
+        return Plugin(name, registry.hook, options)
 
     def set_aside(self, name: str, reason: str) -> None:
         logger.warning("The %s plugin failed to load: %s", name, reason)
@@ -77,6 +93,11 @@ class Manager:
     @property
     def names(self) -> list[str]:
         return sorted([*self.plugins, *self.broken])
+
+    @property
+    def keywords(self) -> set[str]:
+        """All that `Engine` takes beyond its own."""
+        return {"plugin", "no_plugin", *(option.name for option in self.options)}
 
     @property
     def options(self) -> list[Option]:
@@ -94,21 +115,37 @@ class Manager:
     ) -> tuple[str, Checkpoint] | None:
         """The first plugin that knows a checkpoint's format, and its description."""
         for name in sorted(self.plugins.keys() - without):
-            if checkpoint := self.plugins[name].ask("accel_checkpoint", files=files):
+            if checkpoint := self._ask_safely(name, "accel_checkpoint", files=files):
                 return name, checkpoint
         return None
 
+    def _ask_safely(self, name: str, hook: str, **arguments: Any) -> Any:
+        """For the hooks that every engine calls. Only an `AccelError` is about the request."""
+        try:
+            return self.plugins[name].ask(hook, **arguments)
+        except AccelError:
+            raise
+        except FAULTS as error:
+            self.set_aside(name, f"{hook} raised {spell(error)}")
+            return None
+
     def select(self, settings: Settings, early: bool = False) -> list[Plugin]:
         """The plugins that these settings turn on. `early` is before the checkpoint is known."""
-        self._check_names(settings)
         asked = [
             plugin
-            for plugin in self.plugins.values()
-            if plugin.name in settings.plugins or plugin.ask("accel_wanted", settings=settings)
+            for name, plugin in list(self.plugins.items())
+            if name in settings.plugins or self._ask_safely(name, "accel_wanted", settings=settings)
         ]
+        self._check_names(settings)
         options = [option for option in self.options if not (early and option.for_checkpoints)]
         self._check_are_used(options, settings, asked)
-        return [plugin for plugin in asked if plugin.name not in settings.no_plugins]
+        for name, _ in settings.options:
+            if name not in self.keywords:  # Its plugin broke after the flags were read.
+                failed = "; ".join(f"{plugin}: {why}" for plugin, why in self.broken.items())
+                raise AccelError(f"The option {name} belongs to a plugin that failed ({failed}).")
+        chosen = [plugin for plugin in asked if plugin.name not in settings.no_plugins]
+        self._check_rivals({plugin.name for plugin in chosen})
+        return chosen
 
     def _check_names(self, settings: Settings) -> None:
         for name in (*settings.plugins, *settings.no_plugins):
@@ -121,16 +158,27 @@ class Manager:
             if name in self.broken:
                 raise AccelError(f"The {name} plugin failed to load: {self.broken[name]}")
 
+    def owners(self, option: Option) -> set[str]:
+        return {
+            plugin.name
+            for plugin in self.plugins.values()
+            if any(own.name == option.name for own in plugin.options)
+        }
+
+    def _check_rivals(self, names: set[str]) -> None:
+        for option in self.options:
+            if option.exclusive and len(rivals := sorted(names & self.owners(option))) > 1:
+                raise AccelError(
+                    f"The plugins {' and '.join(rivals)} do the same job, so only one can be on. "
+                    f"Drop --plugin, and let {option.flag} choose."
+                )
+
     def _check_are_used(
         self, options: list[Option], settings: Settings, asked: list[Plugin]
     ) -> None:
         """An option that no plugin acts on would leave the engine stock without a word."""
         for option in options:
-            owners = {
-                plugin.name
-                for plugin in self.plugins.values()
-                if any(own.name == option.name for own in plugin.options)
-            }
+            owners = self.owners(option)
             value = settings.get(option.name)
             heard = owners & {plugin.name for plugin in asked} or owners <= {*settings.no_plugins}
             if value is not None and not heard:

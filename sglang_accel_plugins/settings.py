@@ -21,6 +21,10 @@ class Option:
     """`bool` makes a flag that takes no value."""
     for_checkpoints: bool = False
     """Whether it may be meant for a plugin that only the checkpoint turns on."""
+    any_case: bool = False
+    """Whether the value is a name that may be written in capitals. Plugins get it in lower case."""
+    exclusive: bool = False
+    """Whether the plugins that offer it do the same job, so that only one of them can be on."""
 
     @property
     def flag(self) -> str:
@@ -52,7 +56,7 @@ def read_settings(values: Mapping[str, Any], options: Iterable[Option]) -> Setti
             continue
         if type(value) is not option.type and (type(value), option.type) != (int, float):
             raise AccelError(f"{option.name} takes a {option.type.__name__}, not {value!r}.")
-        given[option.name] = value
+        given[option.name] = str(value).lower() if option.any_case else value
     return Settings(_names(values, "plugin"), _names(values, "no_plugin"), tuple(given.items()))
 
 
@@ -61,5 +65,5 @@ def _names(values: Mapping[str, Any], key: str) -> tuple[str, ...]:
     items = [] if value is None else [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
         raise AccelError(f"{key} takes a plugin's name or a list of names, not {value!r}.")
-    names = (name.strip() for item in items for name in item.split(","))
+    names = (name.strip().lower() for item in items for name in item.split(","))
     return tuple(dict.fromkeys(name for name in names if name))

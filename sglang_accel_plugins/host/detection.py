@@ -81,11 +81,11 @@ def _describe(settings: Settings, model_config: Any) -> Checkpoint | None:
     plugins, asked = manager.installed(), model_config.quantization
     try:
         found = plugins.describe(files, without=settings.no_plugins)
-    except Exception as error:
-        if any(plugins.plugins[name].implements("accel_checkpoint") for name in settings.plugins):
+    except AccelError as error:
+        named = [plugin for name, plugin in plugins.plugins.items() if name in settings.plugins]
+        if any(plugin.implements("accel_checkpoint") for plugin in named):
             raise
-        cause = error if isinstance(error, AccelError) else f"{type(error).__name__}: {error}."
-        logger.warning("%s The checkpoint is left to SGLang's own code.", cause)
+        logger.warning("%s The checkpoint is left to SGLang's own code.", error)
         return None
     if found is None:
         if asked == "modelopt" and "modelopt-fp8" not in settings.no_plugins:

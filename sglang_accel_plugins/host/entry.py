@@ -26,9 +26,10 @@ def register() -> None:
     if faults := seams.faults():
         logger.warning("No plugin can attach to this SGLang: %s.", "; ".join(faults))
     else:
-        from sglang_accel_plugins.host import detection, loading, quant_config, ranks
+        from sglang_accel_plugins.host import detection, loading, quant_config, ranks, updates
 
         detection.install()
         quant_config.install()
         loading.install()
+        updates.install()  # After loading, so that it sees the tensors that plugins have read.
         ranks.install()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host.inert import Inert
 from sglang_accel_plugins.host.intake import Cut, Intake, Shard, shard_of
 from sglang_accel_plugins.host.staging import ONE_AT_A_TIME
 from sglang_accel_plugins.layer_types import StoredMatrix
@@ -50,6 +51,9 @@ class Fp8Intake(Intake):
 
     def _scale(self, name: str, _: Any, loaded: torch.Tensor, *rest: Any, **keywords: Any) -> None:
         with ONE_AT_A_TIME:
+            if isinstance(loaded, Inert):
+                self._double()._scale(name, _, loaded.actual, *rest, **keywords)
+                return
             before = self._scales
             self._scales = before | {(shard_of(rest, keywords), name): loaded.to("cpu", copy=True)}
             try:

@@ -8,6 +8,7 @@ The tensors decide what is quantized: a weight that comes in 16 bits stays so, w
 host has recognised its name among the exclusions.
 """
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host.inert import Inert
 from sglang_accel_plugins.host.staging import ONE_AT_A_TIME, load_into
 from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear, StoredMatrix
 
@@ -100,10 +102,17 @@ class Intake(ABC):
 
         shard, layer = shard_of(rest, keywords), self._layer
         with ONE_AT_A_TIME:
+            if isinstance(loaded, Inert):
+                self._double()._weight(weight, loaded.actual, *rest, **keywords)
+                return
             self._check_type(f"{self._name(shard)}.weight", loaded.dtype)
             matrix, filled = self._locate(self._name(shard), loaded, place)
             self._missing &= ~filled
             self._take(shard, matrix, loaded, cut)
+
+    def _double(self) -> Any:
+        """A copy with weights of its own, on which an update can be tried."""
+        return copy.deepcopy(self, {id(kept): kept for kept in (self._module, self.host_loader)})
 
     def _keep_unquantized(self, start: int, values: torch.Tensor) -> None:
         if start in self._unquantized:

@@ -38,8 +38,8 @@ class KvScales:
             found = float(loaded) if loaded.numel() == 1 else f"of shape {tuple(loaded.shape)}"
             raise AccelError(f"{label} is {found}, but has to be one finite number above zero.")
         self._loaded.add(label)
-        if self._applies:
-            parameter.data.fill_(float(loaded))
+        # Written either way, since releasing the weights' memory loses the ones too.
+        parameter.data.fill_(float(loaded) if self._applies else 1)
 
     def check_loaded(self) -> None:
         """None at all is right: ModelOpt's plain cast to FP8 stores none, and means 1."""

@@ -104,6 +104,11 @@ class Load:
         if self.overlapped:
             self.overlapped.hand_over(self.activation)
         self.report = self.activation.report()
+        if self.activation.linears:  # The host looks for this before it saves or sends weights.
+            runner.model._weight_export_error = (
+                "A plugin holds this model's weights, so SGLang cannot save or send them. "
+                "Use an engine that has no plugin on."
+            )
 
         tensors = itertools.chain(runner.model.parameters(), runner.model.buffers())
         hosts = sum(tensor.size().numel() * tensor.dtype.itemsize for tensor in tensors)

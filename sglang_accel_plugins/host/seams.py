@@ -126,6 +126,14 @@ CREATE_WEIGHTS = Seam(
 )
 APPLY = Seam("layers.quantization.unquant:UnquantizedLinearMethod.apply", ("layer", "x", "bias"))
 
+# Updating the weights.
+_UPDATER = "model_executor.model_runner_components.weight_updater:WeightUpdater"
+UPDATE_FROM_DISK = Seam(f"{_UPDATER}.update_weights_from_disk", ("weight_name_filter",))
+UPDATE_FROM_TENSORS = Seam(
+    f"{_UPDATER}.update_weights_from_tensor", ("named_tensors", "load_format")
+)
+UPDATE_FROM_GROUP = Seam(f"{_UPDATER}.load_weights_from_distributed", ("named_tensors",))
+
 # Norms and activations.
 NORM = Seam("layers.layernorm:RMSNorm")
 NORM_CALL = Seam(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host.inert import Inert
 from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer
 
 _BLANK = -1  # All bits set: a NaN in every float type.
@@ -76,10 +77,18 @@ class Staging:
                 "quantized. Use the 16-bit checkpoint."
             )
         with ONE_AT_A_TIME:
+            if isinstance(loaded, Inert):
+                trial = self._blank().zero_()
+                load_into(trial, weight, self._host_loader, loaded.actual, *arguments, **keywords)
+                return self._check_finite(trial)
             matrix = self._blank() if self._partial is None else self._partial
             result = load_into(matrix, weight, self._host_loader, loaded, *arguments, **keywords)
             self._pass_on(matrix)
         return result
+
+    def _check_finite(self, values: torch.Tensor) -> None:
+        if not values.isfinite().all():
+            raise AccelError(f"{self._name} holds NaN or infinite values as {values.dtype}.")
 
     def _blank(self) -> torch.Tensor:
         layer = self._layer
@@ -100,8 +109,7 @@ class Staging:
             if blanks.any():
                 self._partial = matrix  # The rest of this shard comes in a later call.
                 continue
-            if not shard.isfinite().all():
-                raise AccelError(f"{self._name} holds NaN or infinite values as {shard.dtype}.")
+            self._check_finite(shard)
             self._implementation.load(start, shard)
             bits.fill_(_BLANK)
             if self._missing == {(start, stop)}:

@@ -43,6 +43,7 @@ GPU = {
     "log_level": "info",
 }
 ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
+SERVE = [sys.executable, "-c", "from sglang.cli.main import main; main()", "serve"]
 TIMEOUT = 400
 SITE = Path(__file__).with_name("site")
 
@@ -55,6 +56,17 @@ def request(prompts, new_tokens=6):
         "return_logprob": True,
         "logprob_start_len": 0,
     }
+
+
+def as_flags(keywords):
+    for name, value in keywords.items():
+        if value != [] and value is not False:
+            yield f"--{name.replace('_', '-')}"
+        yield from (
+            ()
+            if isinstance(value, bool)
+            else map(str, value if isinstance(value, list) else [value])
+        )
 
 
 def find_host(version):

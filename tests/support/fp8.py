@@ -94,7 +94,8 @@ def load(folder, ranks=1, dtype=torch.float32, device="cpu"):
     vars(config).pop("quantization_config", None)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, parameter in model.requires_grad_(False).eval().named_parameters():
-        layer, values = name.rpartition(".")[0], tensors[name]
+        layer = name.rpartition(".")[0]
+        values = _experts(tensors, name, len(parameter)) if ".experts." in name else tensors[name]
         if values.dtype == FP8:
             scale, module = tensors[f"{layer}.weight_scale"], model.get_submodule(layer)
             values = values.float() * spread(scale, values.shape)
@@ -106,6 +107,14 @@ def load(folder, ranks=1, dtype=torch.float32, device="cpu"):
                 module.register_forward_pre_hook(functools.partial(_round_input, None, parts))
         parameter.copy_(values)
     return model.to(device)
+
+
+def _experts(tensors, name, count):
+    """Unquantized ones, which transformers saves one by one and holds as one tensor."""
+    layer, _, own = name.rpartition(".")
+    parts = ("gate_proj", "up_proj") if own == "gate_up_proj" else (own,)
+    each = [[tensors[f"{layer}.{n}.{part}.weight"] for part in parts] for n in range(count)]
+    return torch.stack([torch.cat(matrices) for matrices in each])
 
 
 def _round_input(fixed, parts, _, inputs):

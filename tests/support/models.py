@@ -65,5 +65,12 @@ def save(model, folder, **settings):
     return str(folder)
 
 
+def unserved(model):
+    """The names of the experts' layers and of their routers."""
+    return [
+        name for name, _ in model.named_modules() if ".experts" in name or name.endswith(".gate")
+    ]
+
+
 def prompts(*lengths):
     return [list(TEXT[3001 * i :][:length]) for i, length in enumerate(lengths)]

@@ -66,21 +66,23 @@ def logprobs(model, answers):
     """What `model` gives for each token that an engine scored, prompt and continuation alike."""
     scores = []
     for answer in answers:
-        ids = torch.tensor([token for _, token, *_ in _scored(answer)], device=model.device)
+        ids = torch.tensor([token for _, token, *_ in scored(answer)], device=model.device)
         logits = model(ids[None, :-1]).logits[0].float()
         scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu())
     return torch.cat(scores)
 
 
 def engine_logprobs(answers):
-    return torch.tensor([score for answer in answers for score, *_ in _scored(answer)[1:]])
+    return torch.tensor([score for answer in answers for score, *_ in scored(answer)[1:]])
+
+
+def assert_close(ours, expected):
+    """For fp32 engines. Quantizing these models moves a score a thousand times as far."""
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
 
 def assert_matches(answers, model):
-    """For fp32 engines. Quantizing these models moves a score a thousand times as far."""
-    torch.testing.assert_close(
-        engine_logprobs(answers), logprobs(model, answers), atol=2e-4, rtol=0
-    )
+    assert_close(engine_logprobs(answers), logprobs(model, answers))
 
 
 def assert_as_near(label, answers, exact, rounded, unquantized):
@@ -95,7 +97,7 @@ def assert_as_near(label, answers, exact, rounded, unquantized):
     assert error.max() < 4 * rounding.max()
 
 
-def _scored(answer):
+def scored(answer):
     return (
         answer["meta_info"]["input_token_logprobs"] + answer["meta_info"]["output_token_logprobs"]
     )

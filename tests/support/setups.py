@@ -1,0 +1,53 @@
+"""Each way to turn a plugin on, with the model that the engine should then equal."""
+
+import functools
+from dataclasses import dataclass
+
+from tests.support import fp8, models, reference, schemes
+
+
+def _int8(model, ranks):
+    product = functools.partial(schemes.on_cpu, scheme="int8wo")
+    return schemes.replace_projections(model, product, ranks)
+
+
+@dataclass(frozen=True)
+class Setup:
+    plugin: str
+    keywords: dict
+    save: object = models.save
+    """From a model and a folder to the checkpoint."""
+    load: object = lambda folder, ranks: reference.load(folder)
+    assert_close: object = reference.assert_close
+
+
+def _save_fp8(model, folder):
+    return fp8.save(model, folder, fp8.STATIC, keep=("lm_head", *models.unserved(model)))
+
+
+def _save_torchao(model, folder):
+    kept = ["lm_head", *models.unserved(model)]
+    return schemes.save(model, folder, schemes.config("int8wo"), modules_to_not_convert=kept)
+
+
+SETUPS = {
+    "gemlite": Setup(
+        "gemlite",
+        {"plugin": ["gemlite"]},
+        load=lambda folder, ranks: reference.load(folder, bits=4, ranks=ranks),
+    ),
+    "torchao": Setup(
+        "torchao",
+        {"torchao_config": "int8wo"},
+        load=lambda folder, ranks: _int8(reference.load(folder), ranks),
+    ),
+    "torchao checkpoint": Setup(
+        "torchao", {}, _save_torchao, lambda folder, ranks: schemes.load_saved(folder, ranks=ranks)
+    ),
+    "modelopt-fp8": Setup("modelopt-fp8", {}, _save_fp8, fp8.load, fp8.assert_matches),
+    "flashinfer": Setup("flashinfer", {"plugin": ["flashinfer"]}),
+    "te-overlap": Setup(
+        "te-overlap",
+        {"plugin": ["te-overlap"], "tp_size": 2, "te_backend": "torch", "te_min_tokens": 8},
+    ),
+}
