@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sglang_accel_plugins import reading
 from sglang_accel_plugins.errors import AccelError
 
 LARGEST_CONFIG = 32 << 20
@@ -55,16 +56,13 @@ class ModelFiles:
             path = self._find(name)
             if path is None:
                 return None
-            with path.open("rb") as file:
-                data = file.read(LARGEST_CONFIG + 1)
-            if len(data) > LARGEST_CONFIG:
-                raise ValueError(f"it is larger than {LARGEST_CONFIG >> 20} MiB")
+            data = reading.read_bytes(path, LARGEST_CONFIG)
             if not data.strip():
                 raise ValueError("it is empty")
-            content = json.loads(data)
+            content = reading.parse_json(data)
         except json.JSONDecodeError as error:
             raise AccelError(f"{self.label(name)} is not valid JSON: {error}.") from None
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             raise AccelError(f"Cannot read {self.label(name)}: {error}.") from None
         if not isinstance(content, dict):
             raise AccelError(f"{self.label(name)} does not hold a JSON object.")

@@ -1,6 +1,6 @@
 """The hooks that a plugin may implement.
 
-All of them run while the engine starts. A plugin takes only the arguments that it needs.
+None of them runs for a request. A plugin takes only the arguments that it needs.
 """
 
 from __future__ import annotations
@@ -80,6 +80,11 @@ def accel_wanted(settings: Settings) -> bool | None:
 @hookspec
 def accel_problems(device: str) -> Iterable[Problem] | None:
     """What keeps the plugin from running on this machine. Asked at start-up and by `doctor`."""
+
+
+@hookspec
+def accel_variants(checkpoint: Checkpoint | None, device: str, ranks: int) -> Iterable[str] | None:
+    """Flags for `sglang-accel compare` to try. A 16-bit model has no `checkpoint`."""
 
 
 @hookspec

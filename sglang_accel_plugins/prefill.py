@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
-from sglang_accel_plugins.requirements import FOR_FP8_INPUT, device_problems
+from sglang_accel_plugins.requirements import FOR_FP8_INPUT, device_problems, has_fp8
 from sglang_accel_plugins.settings import Option, Settings
 
 MOST_16_BIT_ROWS = 128
@@ -17,6 +17,7 @@ OPTION = Option(
     f"little less exact. It is for a --torchao-config or a torchao checkpoint of at most "
     f"{MOST_BITS} bits.",
     for_checkpoints=True,
+    any_case=True,
 )
 
 
@@ -25,6 +26,11 @@ def in_fp8(settings: Settings) -> bool:
     if value not in (None, "fp8"):
         raise AccelError(f"{OPTION.flag} takes only fp8, not {value!r}. Drop it to keep 16 bits.")
     return value is not None
+
+
+def variants(flags: str, device: str) -> list[str]:
+    """The flags of a 4-bit model, and the same with FP8 prefill if this GPU can run it."""
+    return [flags, *[f"{flags} {OPTION.flag} fp8"] * has_fp8(device)]
 
 
 def check(settings: Settings, engine: EngineInfo, bits: Collection[int]) -> None:

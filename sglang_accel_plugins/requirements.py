@@ -36,6 +36,10 @@ def device_problems(device: str, least: tuple[int, int], examples: str) -> Itera
             )
 
 
+def has_fp8(device: str) -> bool:
+    return not any(device_problems(device, *FOR_FP8_INPUT))
+
+
 def check_16_bits(who: str, engine: EngineInfo) -> None:
     """For a plugin whose GPU kernels take only fp16 and bf16."""
     if engine.device == "cuda" and engine.dtype.itemsize != 2:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from sglang_accel_plugins import reading
 from sglang_accel_plugins.files import write_json
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,7 @@ class TuningCache:
         """`read` makes a plan of what `put` was given, or raises `ValueError`."""
         path = self.folder / f"{shape}.json"
         try:
-            with path.open("rb") as file:
-                content = json.loads(file.read(_LARGEST_FILE))
+            content = reading.parse_json(reading.read_bytes(path, _LARGEST_FILE))
             if not isinstance(content, dict):
                 raise ValueError("it is not a JSON object")
             for name, value in (self._key | {"shape": shape}).items():
@@ -39,7 +39,7 @@ class TuningCache:
             return read(content.get("plan"))
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             logger.warning("Ignoring the tuning result in %s: %s", path, error)
             return None
 

@@ -8,7 +8,7 @@ from sglang_accel_plugins.cli import compare, doctor, generate, inspect, one_bat
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
 
-_COMMANDS = {
+COMMANDS = {
     "doctor": doctor,
     "generate": generate,
     "compare": compare,
@@ -25,10 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="sglang-accel", description="Check, try and measure accelerator plugins for SGLang."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         commands.add_parser(name, help=module.__doc__)
     # Each command reads its own arguments, most of which it passes on to SGLang.
-    command = _COMMANDS[parser.parse_args(arguments[:1]).command]
+    command = COMMANDS[parser.parse_args(arguments[:1]).command]
     try:
         return int(command.main(arguments[1:]))
     except AccelError as error:

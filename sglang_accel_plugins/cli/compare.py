@@ -1,7 +1,8 @@
-"""Measure stock SGLang and each variant on the real engine, one after the other."""
+"""Find the best accelerator for a model on this GPU: measure speed, memory and accuracy."""
 
 import argparse
 import datetime
+import math
 import os
 import shlex
 import sys
@@ -10,11 +11,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sglang_accel_plugins import manager
-from sglang_accel_plugins.cli import host_flags, results
+from sglang_accel_plugins import texts
+from sglang_accel_plugins.cli import (
+    accuracy,
+    chart,
+    choice,
+    host_flags,
+    isolated,
+    results,
+    variants,
+)
 from sglang_accel_plugins.cli.measure import Workload, measure
 from sglang_accel_plugins.cli.terminal import printable
-from sglang_accel_plugins.files import write_json
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.files import write_json, write_text
 from sglang_accel_plugins.versions import installed_versions
 
 _FLAGS = ("--log-level", "warning", "--disable-radix-cache")
@@ -28,52 +38,130 @@ _LIBRARIES = (
     "flashinfer-python",
     "transformer-engine",
 )
+# For each size: what it counts, its default on a GPU, and its default in a dry run.
+_SIZES: dict[str, tuple[str, Any, Any]] = {
+    "batch_size": ("requests that run at once", [1, 32], [1]),
+    "input_len": ("random prompt tokens in each", 1024, 32),
+    "output_len": ("decode steps", 128, 4),
+    "repeats": ("timings of each kind, after a warm-up", 5, 1),
+    "samples": (f"pieces of the text to score, of up to {accuracy.SAMPLE_LENGTH} tokens", 32, 8),
+}
 
 
 def main(arguments: Sequence[str]) -> int:
-    options, shared = host_flags.parse(_parser(), _attach_variants(arguments))
-    workload = Workload(options.batch_size, options.input_len, options.output_len, options.repeats)
-    stock = ["--no-plugin", ",".join(manager.installed().names)]
-    runs: list[dict[str, Any]] = []
-    for name, own in [("stock", stock), *((shlex.join(own), own) for own in options.variant)]:
-        print(f"Measuring {printable(name)}", file=sys.stderr)
-        flags = [*_FLAGS, *shared, *own]
-        runs.append({"name": name, "flags": flags, **measure(flags, workload)})
-        if "error" in runs[0]:
-            break  # There is nothing to compare with.
-    results.add_ratios(runs)
+    options, shared = host_flags.parse(new_parser(), _attach_variants(arguments))
+    text = texts.read(options.text) if options.text else None
+    json_file, chart_file = _files(options)
+    device = host_flags.device_for(shared)
+    dry = device == "cpu"
+    defaults = {name: few if dry else many for name, (_, many, few) in _SIZES.items()}
+    workload = Workload(*(getattr(options, name) or size for name, size in defaults.items()))
+    prefer = options.prefer or ("memory" if dry else "speed")
+    planned = variants.plan(shared, options.variant or (), options.baseline, device)
 
-    print(results.table(runs))
-    if options.json:
-        document = {
-            "format": results.FORMAT,
-            "date": datetime.date.today().isoformat(),
-            "gpu": runs[0].get("gpu"),
-            "versions": installed_versions(*_LIBRARIES),
-            "workload": asdict(workload),
-            "runs": runs,
+    model, runs, stock_scores = host_flags.peek(shared).model_path, [], None
+    document = {
+        "format": results.FORMAT,
+        "date": datetime.date.today().isoformat(),
+        "model": model,
+        "text": str(options.text) if options.text else None,
+        "versions": installed_versions(*_LIBRARIES),
+        "workload": asdict(workload),
+    }
+    for number, variant in enumerate(planned, 1):
+        print(printable(f"[{number}/{len(planned)}] {variant.name}"), file=sys.stderr, flush=True)
+        flags = [*_FLAGS, *variant.flags]
+        run: results.Run = {
+            "name": variant.name,
+            "flags": flags,
+            "command": _command(variant.serving, dry),
         }
-        write_json(options.json, document)
+        run |= isolated.run(measure, flags, workload, text)
+        runs.append(run)
+        if scores := run.pop("scores", None):
+            stock_scores = scores if number == 1 else stock_scores
+            run["accuracy"] = accuracy.summarize(scores, stock_scores)
+        run["ratios"] = results.ratios(run, runs[0], workload.output_len)
+
+        # Written after each run, so that an interruption loses only the one under way.
+        best = choice.choose(runs, prefer, options.accuracy_budget)
+        gpu = next((each["gpu"] for each in runs if "gpu" in each), None)
+        state = {"gpu": gpu, "complete": number == len(planned), "runs": runs, "choice": best}
+        heading = f"{model} on {gpu or 'the CPU'}: less is better, but for the agreement"
+        try:
+            write_json(json_file, document | state)
+            write_text(chart_file, chart.draw(runs, heading, best["name"]))
+        except OSError as error:
+            print(results.table(runs))
+            raise AccelError(f"Cannot write the results: {error}") from None
+
+    lines = [f"Wrote {json_file} and {chart_file}.", "", best["reason"], best["command"] or ""]
+    if dry:
+        lines.insert(0, "This was a dry run, so its times say nothing about a GPU.")
+    print(results.table(runs), "\n".join(map(printable, lines)).rstrip(), sep="\n")
     return int(any("error" in run for run in runs))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _command(flags: Sequence[str], dry: bool) -> str:
+    """After a dry run it is the one for a GPU."""
+    return shlex.join(["sglang", "serve", *(host_flags.without(flags, "device") if dry else flags)])
+
+
+def new_parser() -> argparse.ArgumentParser:
     parser = host_flags.new_parser("compare", __doc__)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--variant",
         action="append",
-        required=True,
         type=_split,
         metavar='"FLAGS"',
-        help="what to add to the shared flags; repeat it for more variants",
+        help="what to add to the shared flags; it repeats; default: all that apply",
     )
-    number: dict[str, Any] = {"type": host_flags.positive, "metavar": "N"}
-    parser.add_argument("--batch-size", nargs="+", default=[1, 32], help="default: 1 32", **number)
-    parser.add_argument("--input-len", default=1024, help="prompt tokens; default: 1024", **number)
-    parser.add_argument("--output-len", default=128, help="decode steps; default: 128", **number)
-    parser.add_argument("--repeats", default=5, help="timings of each kind; default: 5", **number)
-    parser.add_argument("--json", type=_writable, metavar="FILE", help="write the figures here too")
+    add("--baseline", metavar="MODEL", help="what stock serves, if MODEL is already quantized")
+    add("--text", type=Path, metavar="FILE", help=".txt or .jsonl to score; default: built-in text")
+    add(
+        "--accuracy-budget",
+        type=_percent,
+        default=5.0,
+        metavar="PERCENT",
+        help="how far the best choice may raise the perplexity; default: 5",
+    )
+    add("--prefer", choices=choice.PREFERENCES, help="default: speed, or memory in a dry run")
+    for name, (meaning, *defaults) in _SIZES.items():
+        usual, dry = (" ".join(map(str, d)) if isinstance(d, list) else d for d in defaults)
+        add(
+            f"--{name.replace('_', '-')}",
+            type=host_flags.positive,
+            nargs="+" if isinstance(defaults[0], list) else None,
+            metavar="N",
+            help=f"{meaning}; default: {usual}, or {dry} in a dry run",
+        )
+    add("--json", type=_writable, metavar="FILE", help="default: compare-<date>-<time>.json")
+    add("--chart", type=_writable, metavar="FILE", help="an SVG; default: named as the JSON")
     return parser
+
+
+def _files(options: argparse.Namespace) -> tuple[Path, Path]:
+    now = datetime.datetime.now()
+    try:
+        json_file = options.json or _writable(f"compare-{now:%Y%m%d-%H%M%S}.json")
+        chart_file = options.chart or _writable(str(json_file.with_suffix(".svg")))
+    except argparse.ArgumentTypeError as error:
+        raise AccelError(f"compare {error}. Name other files with --json and --chart.") from None
+    if len({json_file, chart_file, options.text and options.text.resolve()}) < 3:
+        raise AccelError("--json, --chart and --text each need a file of their own.")
+    if chart_file.suffix.lower() != ".svg":
+        raise AccelError(f"The chart is an SVG, so name it .svg, not {chart_file.name}.")
+    return json_file, chart_file
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (value := float(text.removesuffix("%"))) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 2.5")
 
 
 def _split(text: str) -> list[str]:

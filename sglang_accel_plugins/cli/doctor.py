@@ -16,10 +16,14 @@ from sglang_accel_plugins.host import dry_run, entry, seams
 from sglang_accel_plugins.versions import installed_version
 
 
-def main(arguments: Sequence[str]) -> int:
+def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sglang-accel doctor", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = new_parser().parse_args(arguments)
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print as they are imported.
         findings = examine()
     print(json.dumps(findings, indent=2) if options.json else "\n".join(_lines(findings)))

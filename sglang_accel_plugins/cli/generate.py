@@ -1,5 +1,6 @@
 """Generate text on the real engine, and show what the plugins did."""
 
+import argparse
 from collections.abc import Sequence
 
 from sglang_accel_plugins.cli import host_flags
@@ -10,10 +11,19 @@ from sglang_accel_plugins.report import describe
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def main(arguments: Sequence[str]) -> int:
+def new_parser() -> argparse.ArgumentParser:
     parser = host_flags.new_parser("generate", f"{__doc__} MODEL is {MODEL} by default.", "[MODEL]")
-    parser.add_argument("--prompt", default="What is the capital of France?")
-    parser.add_argument("--max-new-tokens", type=host_flags.positive, default=48, metavar="N")
+    parser.add_argument(
+        "--prompt", default="What is the capital of France?", metavar="TEXT", help="what to ask"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=host_flags.positive, default=48, metavar="N", help="default: 48"
+    )
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = new_parser()
     options, flags = host_flags.parse(parser, arguments, MODEL)
     if not options.prompt:
         parser.error("the prompt is empty")

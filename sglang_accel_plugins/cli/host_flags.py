@@ -4,9 +4,19 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host import dry_run
+from sglang_accel_plugins.host import config_file, dry_run
+
+# Each with its other spellings.
+_EARLY = {
+    "model_path": ("--model",),
+    "revision": (),
+    "config": (),
+    "device": (),
+    "tp_size": ("--tp", "--tensor-parallel-size"),
+}
 
 
 def new_parser(
@@ -31,7 +41,7 @@ def parse(
 ) -> tuple[argparse.Namespace, list[str]]:
     """The command's own options, and the flags for SGLang, which include the model."""
     options, flags = parser.parse_known_args(name_model(arguments))
-    if not (peek(flags).model_path or peek(flags).config):
+    if not peek(flags).model_path:
         if default_model is None:
             parser.error("name a model: a folder, or an id on the Hugging Face Hub")
         flags = ["--model-path", default_model, *flags]
@@ -45,12 +55,26 @@ def name_model(arguments: Sequence[str]) -> list[str]:
 
 
 def peek(flags: Sequence[str]) -> argparse.Namespace:
-    """The few flags that matter before SGLang may be imported."""
-    parser = argparse.ArgumentParser(prog="sglang-accel", add_help=False, allow_abbrev=False)
-    parser.add_argument("--model-path", "--model")
-    parser.add_argument("--config")
-    parser.add_argument("--device")
+    """The few flags that matter before SGLang may be imported, from `--config` too."""
+    parser = _parser_of(*_EARLY)
+    if file := parser.parse_known_args(flags)[0].config:
+        default_device()  # Says so if SGLang, which brings the YAML library, is missing.
+        saved = config_file.read(file).items()
+        flags = [*(f"--{key}={value}" for key, value in saved), *flags]
     return parser.parse_known_args(flags)[0]
+
+
+def without(flags: Sequence[str], *names: str) -> list[str]:
+    """Drop some of the flags that `peek` knows."""
+    return _parser_of(*names).parse_known_args(flags)[1]
+
+
+def _parser_of(*names: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sglang-accel", add_help=False, allow_abbrev=False)
+    for name in names:
+        kind: Any = {"type": int, "default": 1} if name == "tp_size" else {}
+        parser.add_argument(f"--{name.replace('_', '-')}", *_EARLY[name], **kind)
+    return parser
 
 
 def default_device() -> str:
@@ -61,12 +85,16 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def device_for(flags: Sequence[str]) -> str:
+    found = default_device()
+    return str(peek(flags).device or found)
+
+
 def prepare(flags: Sequence[str]) -> list[str]:
     """Set up a dry run where one is asked for or there is no GPU. Returns the flags to use."""
-    known, found = peek(flags), default_device()
-    if known.device is None and found == "cpu":
-        print("No GPU was found, so this is a dry run on the CPU.", file=sys.stderr)
-    elif known.device != "cpu":
+    if device_for(flags) != "cpu":
         return list(flags)
+    if peek(flags).device is None:
+        print("No GPU was found, so this is a dry run on the CPU.", file=sys.stderr)
     dry_run.enter()
     return [*dry_run.FLAGS, *flags]

@@ -16,25 +16,35 @@ _HOST = "sglang"
 _SHOWN = 6
 
 
-def main(arguments: Sequence[str]) -> int:
+def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sglang-accel inspect", description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="a folder, or an id on the Hugging Face Hub")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = new_parser().parse_args(arguments)
     facts = examine(ModelFiles(options.model, options.revision))
     print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, _lines(facts))))
     return 0
 
 
-def examine(files: ModelFiles) -> dict[str, Any]:
+def describe(files: ModelFiles) -> tuple[str | None, Checkpoint]:
+    """The plugin that knows the format, if one does. A 16-bit model has no `method`."""
     if os.path.isfile(files.model):
         raise AccelError(f"{files.model} is a file. Name the folder that holds config.json.")
-    plugin, checkpoint = manager.installed().describe(files) or (_HOST, _of_the_host(files))
+    return manager.installed().describe(files) or (None, _of_the_host(files))
+
+
+def examine(files: ModelFiles) -> dict[str, Any]:
+    plugin, checkpoint = describe(files)
     facts = asdict(checkpoint) | {"method": checkpoint.method or None}
     facts["modules"] = dict(checkpoint.modules)
     otherwise = None if checkpoint.needs_plugin else _HOST
-    return {"format": 1, **facts, "served_by": otherwise if checkpoint.not_served else plugin}
+    served_by = otherwise if checkpoint.not_served else plugin or _HOST
+    return {"format": 1, **facts, "served_by": served_by}
 
 
 def _of_the_host(files: ModelFiles) -> Checkpoint:

@@ -1,21 +1,18 @@
-"""Time one engine. It runs in a process of its own, since a failing engine kills its parent."""
+"""The speed, memory and scores of one engine."""
 
-import contextlib
-import multiprocessing
-import os
 import random
-import signal
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any
 
-from sglang_accel_plugins.cli import host_flags
+from tqdm import tqdm
+
+from sglang_accel_plugins.cli import accuracy, host_flags
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import engine
+from sglang_accel_plugins.texts import Text
 
 
 @dataclass(frozen=True)
@@ -24,44 +21,35 @@ class Workload:
     input_len: int
     output_len: int
     repeats: int
+    samples: int
 
 
-def measure(flags: Sequence[str], workload: Workload) -> dict[str, Any]:
-    """The figures for an engine with these flags, or {"error": why there are none}."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(flags, workload, sender))
-    process.start()
-    sender.close()
-    try:
-        result: dict[str, Any] = receiver.recv()
-        process.join(30)
-        return result
-    except EOFError:
-        return {"error": "The engine stopped. The log above says why."}
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid or 0, signal.SIGKILL)
-        process.kill()
-        process.join()
+def measure(
+    flags: Sequence[str], workload: Workload, text: Sequence[Text] | None
+) -> dict[str, Any]:
+    """Random weights, or an engine without a tokenizer, get no `scores`."""
+    with engine.running(host_flags.prepare(flags)) as running:
+        import torch
+
+        info = running.get_server_info()
+        _check_room(info, workload)
+        figures = {
+            "gpu": torch.cuda.get_device_name() if info["device"] == "cuda" else None,
+            "accel_plugins": info["accel_plugins"],
+            **info["accel_memory"],
+        }
+        with tqdm(desc="Measuring", total=1 + len(workload.batch_sizes), leave=False) as progress:
+            if info["load_format"] != "dummy" and running.tokenizer_manager.tokenizer is not None:
+                longest = info["max_req_input_len"] - 2
+                figures["scores"] = accuracy.score(running, text, workload.samples, longest)
+            figures["batches"] = batches = {}
+            for size in workload.batch_sizes:
+                progress.update()
+                batches[str(size)] = _time_batch(running, size, workload)
+        return figures
 
 
-def _child(flags: Sequence[str], workload: Workload, sender: Connection) -> None:
-    os.setsid()  # So that the parent can end the engine's workers too.
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    try:
-        with engine.running(host_flags.prepare(flags)) as running:
-            sender.send(_figures(running, workload))
-    except (AccelError, SystemExit) as error:
-        bad_flags = isinstance(error, SystemExit) and isinstance(error.code, int)
-        message = "SGLang refused the flags." if bad_flags else str(error).removeprefix("error: ")
-        sender.send({"error": message})
-
-
-def _figures(running: Any, workload: Workload) -> dict[str, Any]:
-    import torch
-
-    info = running.get_server_info()
+def _check_room(info: dict[str, Any], workload: Workload) -> None:
     batch, length = max(workload.batch_sizes), workload.input_len + workload.output_len + 1
     # Otherwise the engine would queue or cut requests, and we would time something else.
     most_requests = info["internal_states"][0]["effective_max_running_requests_per_dp"]
@@ -75,14 +63,6 @@ def _figures(running: Any, workload: Workload) -> dict[str, Any]:
         raise AccelError(
             f"The model takes {info['max_req_input_len']} tokens, not {length}. Lower --input-len."
         )
-    return {
-        "gpu": torch.cuda.get_device_name() if info["device"] == "cuda" else None,
-        "accel_plugins": info["accel_plugins"],
-        **info["accel_memory"],
-        "batches": {
-            str(size): _time_batch(running, size, workload) for size in workload.batch_sizes
-        },
-    }
 
 
 def timer(running: Any, size: int, input_len: int) -> Callable[[int], float]:

@@ -1,5 +1,6 @@
 """Fill the tuning cache for a model, ahead of deployment."""
 
+import argparse
 import os
 from collections.abc import Sequence
 
@@ -18,10 +19,14 @@ _FLAGS = (
 )
 
 
-def main(arguments: Sequence[str]) -> int:
+def new_parser() -> argparse.ArgumentParser:
     parser = host_flags.new_parser("tune", __doc__)
     parser.add_argument("--force", action="store_true", help="measure known shapes again too")
-    options, flags = host_flags.parse(parser, arguments)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    options, flags = host_flags.parse(new_parser(), arguments)
     if options.force:
         os.environ[environment.RETUNE] = "1"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from sglang_accel_plugins import (
     AccelError,
+    Checkpoint,
     EngineInfo,
     LeftAlone,
     LinearImplementation,
@@ -37,7 +38,7 @@ def _scheme(settings: Settings) -> Scheme:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [Option("torchao_config", HELP), prefill.OPTION]
+    return [Option("torchao_config", HELP, any_case=True, exclusive=True), prefill.OPTION]
 
 
 @hookimpl
@@ -49,6 +50,11 @@ def accel_wanted(settings: Settings) -> bool:
 def accel_problems(device: str) -> Iterable[Problem]:
     yield from library_problems(_TO_QUANTIZE | (_TO_MULTIPLY if device == "cuda" else {}))
     yield from device_problems(device, (8, 0), "an A100, an RTX 30")
+
+
+@hookimpl
+def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
+    return [] if checkpoint else prefill.variants(f"--torchao-config {DEFAULT}", device)
 
 
 @hookimpl

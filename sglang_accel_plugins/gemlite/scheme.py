@@ -12,7 +12,7 @@ HELP = (
     f"as {DEFAULT}: packing 8, 16 or 32; bits 2, 4 or 8; group 32, 64, 128 or a larger power of "
     "two, or None for one group in each row."
 )
-_NAME = re.compile(r"gemlite(?:-(8|16|32))?-([248])-([1-9][0-9]{0,8}|None)")
+_NAME = re.compile(r"gemlite(?:-(8|16|32))?-([248])-([1-9][0-9]{0,8}|[Nn]one)")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Scheme:
     @classmethod
     def parse(cls, name: str) -> "Scheme":
         if match := _NAME.fullmatch(name):
-            group = None if match[3] == "None" else int(match[3])
+            group = int(match[3]) if match[3].isdigit() else None
             if group is None or (group >= SMALLEST_GROUP and group.bit_count() == 1):
                 return cls(int(match[1] or 32), int(match[2]), group)
         raise AccelError(f"Unknown scheme {name!r}. {HELP}")

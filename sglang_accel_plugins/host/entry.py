@@ -28,6 +28,7 @@ def register() -> None:
     else:
         from sglang_accel_plugins.host import detection, loading, quant_config, ranks, updates
 
+        flags.install_config_file()
         detection.install()
         quant_config.install()
         loading.install()

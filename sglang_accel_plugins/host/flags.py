@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.host import config_file, seams
 from sglang_accel_plugins.settings import Settings, read_settings
 
 
@@ -16,6 +16,10 @@ def install() -> None:
     seams.ADD_FLAGS.wrap(_add_flags)
     seams.READ_FLAGS.wrap(_read_flags)
     seams.ENGINE_ARGS.replace(staticmethod(_taking_our_keywords(seams.ENGINE_ARGS.get())))
+
+
+def install_config_file() -> None:
+    seams.READ_CONFIG_FILE.wrap(_read_config_file)
 
 
 def settings_of(server_args: Any) -> Settings:
@@ -80,9 +84,17 @@ def _read_flags(original: Callable[..., Any], cls: type, args: argparse.Namespac
     return server_args
 
 
+def _read_config_file(_: Callable[..., Any], merger: Any, file_path: str) -> dict[str, Any]:
+    seams.CHECK_CONFIG_FILE.get()(merger, file_path)
+    try:
+        return config_file.read(file_path)
+    except AccelError as error:
+        raise SystemExit(f"error: {error}") from None
+
+
 def _taking_our_keywords(server_args_class: Any) -> Callable[..., Any]:
     """`Engine.__init__` loads plugins itself, too late to wrap it. It reads this class later."""
-    ours = {"plugin", "no_plugin", *(option.name for option in manager.installed().options)}
+    ours = manager.installed().keywords
 
     def make(**keywords: Any) -> Any:
         server_args = server_args_class(**{k: v for k, v in keywords.items() if k not in ours})

@@ -64,6 +64,9 @@ ENGINE_ARGS = Seam("entrypoints.engine:Engine.server_args_class")
 REQUEST = (SERVER_ARGS, ADD_FLAGS, READ_FLAGS, RESOLVE, ENGINE_ARGS)
 
 # Reading the engine's settings.
+_MERGER = "utils.server_args_config_parser:ConfigArgumentMerger"
+READ_CONFIG_FILE = Seam(f"{_MERGER}._parse_yaml_config", ("file_path",))
+CHECK_CONFIG_FILE = Seam(f"{_MERGER}._validate_yaml_file")
 CURRENT_ARGS = Seam("runtime_context:get_server_args")
 RESOLVED_ARGS = Seam("arg_groups.overrides:resolving_view")
 MODEL_CONFIG = Seam("arg_groups.overrides:model_config_of")

@@ -52,6 +52,12 @@ def accel_problems(device: str) -> Iterable[Problem]:
 
 
 @hookimpl
+def accel_variants(checkpoint: Checkpoint | None) -> list[str]:
+    serves = checkpoint and checkpoint.method == config.METHOD and not checkpoint.not_served
+    return ["--plugin modelopt-fp8"] if serves else []
+
+
+@hookimpl
 def accel_check(settings: Settings, engine: EngineInfo) -> None:
     _checkpoint(settings)
     check_16_bits("The modelopt-fp8 plugin", engine)

@@ -25,7 +25,11 @@ _BACKENDS, _MIN_TOKENS = ("auto", "te", "torch"), 1024
 def accel_options() -> Iterable[Option]:
     return [
         Option("enable_te", "The same as --plugin te-overlap.", bool),
-        Option("te_backend", f"With --enable-te: {', '.join(_BACKENDS)}. The default is auto."),
+        Option(
+            "te_backend",
+            f"With --enable-te: {', '.join(_BACKENDS)}. The default is auto.",
+            any_case=True,
+        ),
         Option(
             "te_min_tokens",
             f"With --enable-te: the smallest prefill to overlap. The default is {_MIN_TOKENS}.",
@@ -44,6 +48,11 @@ def accel_problems(device: str) -> Iterable[Problem]:
     yield from device_problems(device, (8, 0), "an A100")
     for problem in te_problems():
         yield Problem(f"Only its torch backend can run: {problem.cause}", problem.fix, blocks=False)
+
+
+@hookimpl
+def accel_variants(ranks: int) -> list[str]:
+    return ["--plugin te-overlap"] if ranks > 1 else []
 
 
 @hookimpl

@@ -29,6 +29,7 @@ from sglang_accel_plugins.requirements import (
     check_16_bits,
     check_unquantized,
     device_problems,
+    has_fp8,
     library_problems,
 )
 from sglang_accel_plugins.torchao import config
@@ -56,7 +57,7 @@ def _scheme(settings: Settings) -> Scheme:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [Option("torchao_config", HELP), prefill.OPTION]
+    return [Option("torchao_config", HELP, any_case=True, exclusive=True), prefill.OPTION]
 
 
 @hookimpl
@@ -74,6 +75,17 @@ def accel_wanted(settings: Settings) -> bool:
 def accel_problems(device: str) -> Iterable[Problem]:
     yield from library_problems(_TO_QUANTIZE | ({"triton": ">=3.6"} if device == "cuda" else {}))
     yield from device_problems(device, (8, 0), "an A100, an RTX 30")
+
+
+@hookimpl
+def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
+    if checkpoint is None:
+        names = ("int4wo-64", "int8wo", "fp8dq-per_row" if has_fp8(device) else "int8dq")
+        return [f"--torchao-config {name}" for name in names]
+    if checkpoint.method != config.METHOD:
+        return []
+    narrow = any(scheme.bits <= prefill.MOST_BITS for scheme in config.schemes_of(checkpoint))
+    return prefill.variants("--plugin torchao", device) if narrow else ["--plugin torchao"]
 
 
 @hookimpl

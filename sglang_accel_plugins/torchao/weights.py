@@ -1,7 +1,6 @@
 """Join the tensors in which torchao saves a weight, and undo their packing."""
 
 import functools
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 from sglang_accel_plugins import AccelError, EncodedWeight
+from sglang_accel_plugins.reading import parse_json
 from sglang_accel_plugins.torchao import formats
 from sglang_accel_plugins.torchao.config import PICKLED, SERVED
 from sglang_accel_plugins.torchao.quantized import CODE_TYPES, Quantized, by_row
@@ -29,7 +29,7 @@ class SavedWeight(EncodedWeight):
         self.name = name
         self.parts: dict[str, torch.Tensor] = {}
         try:
-            saved = json.loads(header)
+            saved = parse_json(header)
             self.scheme, self._type = formats.of_tensor(saved), saved["_type"]
             self.expected = set(saved["_tensor_data_names"])
             optional = {"zero_point"} if self._type == "Int8Tensor" else set()
@@ -38,7 +38,7 @@ class SavedWeight(EncodedWeight):
             self._sizes = [int(size) for size in saved["_data"].get("shape", ())]
         except formats.OtherFormat as error:
             raise AccelError(f"The format of {name} is {error}. {SERVED}.") from None
-        except (*formats.MALFORMED, RecursionError) as error:
+        except formats.MALFORMED as error:
             cause = f"{type(error).__name__}: {error}"
             raise AccelError(
                 f"The checkpoint's metadata for {name} is malformed ({cause})."

@@ -49,30 +49,3 @@ def test_one_batch_has_the_plugin_in_every_rank(host, llama, tmp_path):
     assert outcome.log.count("accel plugin gemlite: backend=reference") == 2
     assert json.loads((tmp_path / "result").read_text())["median_decode_latency"] > 0
     assert outcome.code == 0
-
-
-def test_compare(old_host, llama, tmp_path):
-    outcome = old_host.accel(
-        *("compare", llama, *DRY, "--load-format", "dummy", "--json", tmp_path / "out.json"),
-        *("--variant", "--torchao-config=gemlite-4-0", "--variant", "--plugin gemlite"),
-        *("--batch-size", 1, 2, "--input-len", 32, "--output-len", 16, "--repeats", 3),
-        # Shared file names would collide, since each run has a process group of its own.
-        variables={"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""},
-        warm=True,
-    )
-    document = json.loads((tmp_path / "out.json").read_text())
-    stock, bad, packed = document["runs"]
-    assert (document["format"], document["versions"]["sglang"]) == (1, old_host.version)
-    assert stock["accel_plugins"] == {}
-    assert packed["accel_plugins"]["gemlite"]["layers"] == 8
-
-    # Each of 294,912 weights goes from 4 bytes to half a byte, plus 8 bytes for each 64.
-    assert stock["weight_bytes"] - packed["weight_bytes"] == 294_912 * (4 - 0.5 - 8 / 64)
-    ours, theirs = (run["batches"]["2"]["decode_step_ms"] for run in (packed, stock))
-    assert ours["min"] <= ours["median"] <= ours["max"]
-    assert packed["ratios"]["decode_step_2"] == ours["median"] / theirs["median"]
-    assert f"{ours['median']:.2f} ms ({packed['ratios']['decode_step_2']:.2f}x)" in outcome.output
-
-    assert "Unknown scheme" in bad["error"]
-    assert "variant 1 failed: Unknown scheme" in outcome.output
-    assert outcome.code == 1

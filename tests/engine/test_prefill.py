@@ -72,7 +72,7 @@ def test_other_models(new_host, tmp_path, config, settings, expected):
 
 REFUSED = {
     "--torchao-prefill 'fp8' turns on no plugin": ("fp8",),
-    "takes only fp8, not 'FP4'": ("FP4", "--torchao-config", "int4wo-64"),
+    "takes only fp8, not 'fp4'": ("FP4", "--torchao-config", "int4wo-64"),
     "at most 4 bits, and this model has none": ("fp8", "--torchao-config", "gemlite-8-64"),
     "use --torchao-config fp8dq-per_row": ("fp8", "--torchao-config", "int8wo"),
     "prefills have at most 128": ("fp8", "--plugin", "gemlite", "--chunked-prefill-size", "128"),

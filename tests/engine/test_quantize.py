@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from sglang_accel_plugins import cli
-from sglang_accel_plugins.modelopt_fp8 import calibration
+from sglang_accel_plugins.texts import tokenize
 from tests.support import fp8, models, reference
 from tests.support.engines import CPU, request
 
@@ -114,7 +114,7 @@ def smollm2(old_host, tmp_path_factory):
     [result], _ = old_host.script({"engine": engine | {"quantization": "modelopt"}, "calls": calls})
     report = result["info"]["accel_plugins"]["modelopt-fp8"]
     assert (report["layers"], report["fused_norms"], report["fused_activations"]) == (120, 60, 30)
-    return source, out, calibration.tokenize(None, tokenizer, 8, 256), *result["answers"]
+    return source, out, tokenize(None, tokenizer, 8, 256), *result["answers"]
 
 
 @torch.no_grad()

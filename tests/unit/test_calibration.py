@@ -7,14 +7,15 @@ import transformers
 
 from sglang_accel_plugins import AccelError, cli
 from sglang_accel_plugins.files import new_folder
-from sglang_accel_plugins.modelopt_fp8 import calibration
+from sglang_accel_plugins.texts import read as read_text
+from sglang_accel_plugins.texts import tokenize
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
 def read(folder, name, data):
     (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return calibration.read(folder / name)
+    return read_text(folder / name)
 
 
 def test_paragraphs_as_windows_saves_them(tmp_path):
@@ -36,7 +37,7 @@ def test_every_kind_of_record(tmp_path):
         ("a.csv", "x", "neither a .txt nor a .jsonl"),
         ("a.txt", " \n\n", "a.txt holds no text"),
         ("a.txt", "é".encode("latin-1"), "a.txt is not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.txt", b"binary\0data", "a.txt is not UTF-8"),
         ("a.jsonl", '"a"\n\n{"text": }', "a.jsonl, line 3 is not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}', 'a.jsonl, line 1 should be {"text"'),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "line 1 should be"),
@@ -51,10 +52,10 @@ def test_bad_text(tmp_path, name, data, message):
 def test_samples_come_from_all_over_the_text(llama, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     texts = read(tmp_path, "a.txt", "aabbccdd")
-    assert tokenizer.batch_decode(calibration.tokenize(texts, tokenizer, 2, 2)) == ["aa", "cc"]
+    assert tokenizer.batch_decode(tokenize(texts, tokenizer, 2, 2)) == ["aa", "cc"]
 
     tokenizer.bos_token, tokenizer.add_bos_token = "!", True
-    samples = calibration.tokenize(texts, tokenizer, 9, 5)
+    samples = tokenize(texts, tokenizer, 9, 5)
     assert tokenizer.batch_decode(samples) == ["!aabb", "!ccdd"]
 
 
@@ -62,9 +63,9 @@ def test_chat_goes_through_the_template(llama, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     texts = read(tmp_path, "a.jsonl", json.dumps(CHAT))
     with pytest.raises(AccelError, match="line 1 has chat messages, but the model has no chat"):
-        calibration.tokenize(texts, tokenizer, 1, 99)
+        tokenize(texts, tokenizer, 1, 99)
     tokenizer.chat_template = "<{{ messages[0].role }}>{{ messages[0].content }}"
-    assert tokenizer.batch_decode(calibration.tokenize(texts, tokenizer, 1, 99)) == ["<user>Hi"]
+    assert tokenizer.batch_decode(tokenize(texts, tokenizer, 1, 99)) == ["<user>Hi"]
 
 
 def test_force_never_replaces_the_source_or_other_files(tmp_path, capsys):

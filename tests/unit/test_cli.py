@@ -3,7 +3,7 @@
 import pytest
 
 from sglang_accel_plugins import cli
-from sglang_accel_plugins.cli import host_flags, results
+from sglang_accel_plugins.cli import host_flags
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,7 @@ from sglang_accel_plugins.cli import host_flags, results
         (["serve"], "invalid choice"),
         (["tune", "--plugin", "gemlite"], "name a model"),
         (["generate", "--prompt", ""], "the prompt is empty"),
-        (["compare", "m"], "required: --variant"),
+        (["compare", "m", "--accuracy-budget", "nan"], "not a percentage"),
         (["compare", "m", "--variant", "--x 'y"], "No closing quotation"),
         (["compare", "m", "--variant", "--x", "--repeats", "0"], "not a whole number above zero"),
         (["compare", "m", "--variant", "--x", "--json", "no/such/folder"], "cannot write a file"),
@@ -36,23 +36,24 @@ def test_model_is_never_a_flags_value(arguments, flags):
     assert host_flags.parse(host_flags.new_parser("", ""), arguments, "default")[1] == flags
 
 
-def test_table():
-    def run(name, milliseconds, size):
-        times = {kind: {"median": milliseconds} for kind in ("prefill_ms", "decode_step_ms")}
-        memory = {"weight_bytes": size << 20, "load_peak_bytes": None}
-        return {"name": name, "batches": {"1": times}, "accel_plugins": {"p": {}}, **memory}
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--json", "same.svg"], "each need a file of their own"),
+        (["--chart", "chart.png"], "name it .svg"),
+        (["--text", "missing.txt"], "Cannot read missing.txt"),
+        (["--config", "missing.yaml"], "Cannot read missing.yaml"),
+        ([], "Found neither config.json"),
+    ],
+)
+def test_compare_stops_before_it_measures(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["compare", str(tmp_path), *arguments]) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
-    runs = [run("stock", 8, 2000), run("[b]\x1b[2J\né", 2, 800), {"name": "--y", "error": "No."}]
-    results.add_ratios(runs)
-    assert results.table(runs).splitlines() == [
-        "                           stock         variant 1   variant 2",
-        "prefill, batch 1         8.00 ms   2.00 ms (0.25x)           -",
-        "decode step, batch 1     8.00 ms   2.00 ms (0.25x)           -",
-        "weights                2,000 MiB   800 MiB (0.40x)           -",
-        "",
-        "Ratios are time or memory over stock's: less is better.",
-        r"variant 1: [b]\x1b[2J\né (plugins: p)",
-        "variant 2: --y (plugins: none)",
-        "variant 2 failed: No.",
-    ]
-    assert results.table(runs[2:]) == "stock failed: No."
+
+def test_flags_come_before_the_config_file(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: saved\ndevice: cpu\nplugin: [gemlite]\ntp: 4")
+    known = host_flags.peek(["--config", str(tmp_path / "a.yaml"), "--tp-size", "2"])
+    assert (known.model_path, known.device, known.tp_size) == ("saved", "cpu", 2)

@@ -108,7 +108,7 @@ def test_names_cannot_act_on_the_terminal(inspect):
         ({OWN: b'{"quantization": {\n'}, f"{OWN} is not valid JSON: Expecting property name"),
         ({CONFIG: b" \n"}, f"{CONFIG}: it is empty"),
         ({OWN: b'{"a": "\xe9"}'}, f"{OWN}: 'utf-8' codec"),
-        ({OWN: b"[" * 100_000}, f"{OWN}: maximum recursion depth"),
+        ({OWN: b"[" * 100_000}, f"{OWN}: it nests deeper than 32 levels"),
         ({OWN: [1]}, f"{OWN} does not hold a JSON object"),
         ({OWN: {"quantization": {}}}, f"{OWN} has no quant_algo"),
         (own(quant_algo=8), f"{OWN}: quant_algo should be a string, not 8"),

@@ -8,7 +8,15 @@ from importlib.metadata import EntryPoint
 import pytest
 import torch
 
-from sglang_accel_plugins import AccelError, Checkpoint, EngineInfo, LinearLayer, Option, Settings
+from sglang_accel_plugins import (
+    AccelError,
+    Checkpoint,
+    EngineInfo,
+    LinearLayer,
+    ModelFiles,
+    Option,
+    Settings,
+)
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.manager import Manager
 from sglang_accel_plugins.report import describe, join_stages
@@ -39,6 +47,7 @@ def test_selection(beside_gemlite):
     assert chosen(manager) == chosen(manager, torchao_config="") == []
     assert chosen(manager, torchao_config="gemlite-4-64") == ["gemlite"]
     assert chosen(manager, plugin=" other, gemlite,") == ["gemlite", "other"]
+    assert chosen(manager, plugin="Other", torchao_config="GemLite-4-64") == ["gemlite", "other"]
     assert chosen(manager, down_factor=0) == ["other"]
     assert chosen(manager, torchao_config="gemlite-4-64", no_plugin=("gemlite",)) == []
 
@@ -46,7 +55,7 @@ def test_selection(beside_gemlite):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"plugin": "Gemlite"}, "Unknown plugin 'Gemlite'. Installed plugins: gemlite, other."),
+        ({"plugin": "gemlit"}, "Unknown plugin 'gemlit'. Installed plugins: gemlite, other."),
         ({"no_plugin": ["x"]}, "Unknown plugin 'x'"),
         ({"plugin": "other", "no_plugin": "other"}, "Both --plugin and --no-plugin"),
         ({"plugin": True}, "plugin takes a plugin's name or a list"),
@@ -74,6 +83,11 @@ accel_wanted = hookimpl(lambda settings: settings.get("torchao_config") == "int3
     ("source", "cause"),
     [
         ("import not_there", "No module named 'not_there'"),
+        ("raise SystemExit('no driver')", "SystemExit: no driver"),
+        ("def broken(:", "SyntaxError"),
+        ("accel_options = hookimpl(lambda: [Option('My-Flag', '')])", "a name such as my_option"),
+        ("accel_options = hookimpl(lambda: [Option('mine', None)])", "needs a help text"),
+        ("accel_wanted = hookimpl(lambda settings: 1 / 0)", "accel_wanted raised ZeroDivision"),
         ("accel_linaer = hookimpl(lambda: None)", "unknown hook 'accel_linaer'"),
         ("accel_check = hookimpl(lambda setings: None)", "setings"),
         ("accel_options = hookimpl(lambda: [Option('torchao_config', '', int)])", "another type"),
@@ -84,6 +98,30 @@ def test_broken_plugin_stops_only_those_who_ask_for_it(beside_gemlite, source, c
     assert chosen(manager, plugin="gemlite") == ["gemlite"]
     with pytest.raises(AccelError, match=f"(?s)The other plugin failed to load: .*{cause}"):
         chosen(manager, plugin="other")
+
+
+def test_option_of_a_plugin_that_breaks_later_is_not_dropped(beside_gemlite):
+    manager = beside_gemlite(f"{packages.SCALER}\naccel_wanted = hookimpl(lambda settings: 1 / 0)")
+    with pytest.raises(AccelError, match=r"down_factor belongs to a plugin that failed \(other: "):
+        chosen(manager, down_factor=2)
+
+
+def test_plugin_that_breaks_on_a_checkpoint_leaves_it_to_the_others(tmp_path, monkeypatch):
+    source = "from sglang_accel_plugins import *\naccel_checkpoint = hookimpl(lambda files: 1 / 0)"
+    (tmp_path / "first_in_line.py").write_text(source)
+    (tmp_path / "hf_quant_config.json").write_text('{"quant_algo": "FP8"}')
+    monkeypatch.syspath_prepend(tmp_path)
+    ours = EntryPoint("modelopt-fp8", "sglang_accel_plugins.modelopt_fp8", "")
+    manager = Manager([EntryPoint("a", "first_in_line", ""), ours])
+    assert manager.describe(ModelFiles(str(tmp_path)))[0] == "modelopt-fp8"
+    assert "accel_checkpoint raised ZeroDivisionError" in manager.broken["a"]
+
+
+def test_check_of_the_machine_that_raises_is_a_problem(beside_gemlite):
+    manager = beside_gemlite("accel_problems = hookimpl(lambda device: 1 / 0)")
+    [problem] = manager.plugins["other"].problems("cpu")
+    assert problem.blocks
+    assert "ZeroDivisionError" in problem.cause
 
 
 def test_two_plugins_with_one_name(beside_gemlite):

@@ -1,12 +1,14 @@
-"""The text that a model sees while its inputs' ranges are measured."""
+"""The text that a model is calibrated or scored on: the user's, or a built-in one."""
 
+import io
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from sglang_accel_plugins import AccelError
+from sglang_accel_plugins import reading
+from sglang_accel_plugins.errors import AccelError
 
 LARGEST_FILE = 256 << 20
 _Item = TypeVar("_Item")
@@ -25,9 +27,8 @@ def read(path: Path) -> list[Text]:
     if kind not in (".txt", ".jsonl"):
         raise AccelError(f"{path} is neither a .txt nor a .jsonl file.")
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB")
-        whole = path.read_text(encoding="utf-8-sig")
+        data = reading.read_bytes(path, LARGEST_FILE)
+        whole = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         if "\0" in whole:
             raise UnicodeError("it has null bytes")
     except UnicodeError as error:
@@ -46,9 +47,11 @@ def read(path: Path) -> list[Text]:
 
 def _record(place: str, line: str) -> Text:
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise AccelError(f"{place} is not valid JSON: {getattr(error, 'msg', error)}.") from None
+        record = reading.parse_json(line)
+    except json.JSONDecodeError as error:
+        raise AccelError(f"{place} is not valid JSON: {error.msg}.") from None
+    except ValueError as error:
+        raise AccelError(f"Cannot read {place}: {error}.") from None
     if isinstance(record, dict):
         fields = {key.lower(): value for key, value in record.items()}
         record = fields.get("messages") or fields.get("text")
@@ -101,7 +104,7 @@ def tokenize(
         step = max(length - len(start), 1)
         samples += [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
     if not samples:
-        raise AccelError("The calibration text gives no tokens. Check the model's tokenizer.")
+        raise AccelError("The text gives no tokens. Check the model's tokenizer.")
     return _spread(samples, count)
 
 

@@ -1,0 +1,62 @@
+"""How an engine scores a text, and how far that is from another engine."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sglang_accel_plugins import texts
+from sglang_accel_plugins.errors import AccelError
+
+SAMPLE_LENGTH = 256
+_AT_ONCE = 8
+"""Enough tokens for the paths that only large prefills take."""
+
+
+class Scores(NamedTuple):
+    """Each has an entry for every token that follows another."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    likeliest: list[int]
+
+
+def score(running: Any, text: Sequence[texts.Text] | None, count: int, longest: int) -> Scores:
+    tokenizer = running.tokenizer_manager.tokenizer
+    samples = texts.tokenize(text, tokenizer, count, min(SAMPLE_LENGTH, longest))
+    if not (samples := [sample for sample in samples if len(sample) > 1]):
+        raise AccelError("The text has no paragraph or line of two tokens, so nothing is scored.")
+    scores = Scores([], [], [])
+    for first in range(0, len(samples), _AT_ONCE):
+        answers = running.generate(
+            input_ids=samples[first : first + _AT_ONCE],
+            sampling_params={"temperature": 0, "max_new_tokens": 1},
+            return_logprob=True,
+            logprob_start_len=0,
+            top_logprobs_num=1,
+        )
+        for facts in (answer["meta_info"] for answer in answers):
+            given, best = facts["input_token_logprobs"][1:], facts["input_top_logprobs"][1:]
+            for (logprob, token, _), [(_, likeliest, _)] in zip(given, best, strict=True):
+                scores.tokens.append(token)
+                scores.logprobs.append(logprob)
+                scores.likeliest.append(likeliest)
+    if not all(logprob is not None and math.isfinite(logprob) for logprob in scores.logprobs):
+        raise AccelError("The engine scores the text with NaN or infinite values.")
+    return scores
+
+
+def summarize(own: Scores, stock: Scores | None) -> dict[str, float]:
+    """Scores of other tokens, as from another tokenizer, are not compared."""
+    figures = {"tokens": len(own.tokens), "perplexity": _perplexity(own)}
+    if stock is None or stock.tokens != own.tokens:
+        return figures
+    pairs = zip(own.likeliest, stock.likeliest, strict=True)
+    return figures | {
+        "perplexity_rise": _perplexity(own) / _perplexity(stock) - 1,
+        "top1_agreement": statistics.fmean(ours == theirs for ours, theirs in pairs),
+    }
+
+
+def _perplexity(scores: Scores) -> float:
+    return math.exp(min(-statistics.fmean(scores.logprobs), 700))  # Past that, a float overflows.

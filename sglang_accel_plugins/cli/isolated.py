@@ -1,0 +1,80 @@
+"""Run an engine's work in a process of its own, since a failing engine kills its parent."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.manager import spell
+
+Result = dict[str, Any]
+_KEPT_LOG = 1 << 16
+# The last line of a traceback, or of argparse's complaint.
+_CAUSE = re.compile(r"^(?:[\w.]+\.|sglang serve: )?((?:\w*Error|Exception|error): .+)$", re.M)
+
+
+def run(work: Callable[..., Result], *arguments: Any) -> Result:
+    """What `work` returns, or {"error": why it did not}. No process of it outlives this call."""
+    context = multiprocessing.get_context("spawn")
+    (results, sender), (log, writer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(work, arguments, sender, writer))
+    process.start()
+    sender.close()
+    writer.close()
+    tail = b""
+    try:
+        while log in wait([log, results]) and (chunk := os.read(log.fileno(), _KEPT_LOG)):
+            os.write(2, chunk)
+            tail = (tail + chunk)[-_KEPT_LOG:]
+        result: Result = results.recv()
+        return result
+    except EOFError:
+        return {"error": cause_in(tail.decode(errors="replace"))}
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid or 0, signal.SIGKILL)
+        process.kill()
+        process.join()
+
+
+def cause_in(log: str) -> str:
+    """Why an engine stopped. A refusal of ours comes before whatever it brought down."""
+    causes = _CAUSE.findall(log)
+    ours = [cause for cause in causes if cause.startswith("AccelError: ")]
+    unknown = "The engine stopped without a reason, as when the machine runs out of memory."
+    return re.sub("^(AccelError|error): ", "", next(reversed(ours or causes), unknown))
+
+
+def _child(
+    work: Callable[..., Result], arguments: tuple[Any, ...], sender: Connection, log: Connection
+) -> None:
+    os.setsid()  # So that the engine's workers can be ended with it.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log.fileno(), stream.fileno())
+    try:
+        sender.send(work(*arguments))
+    except SystemExit as error:
+        if isinstance(error.code, str):
+            sender.send({"error": error.code.removeprefix("error: ")})
+    except AccelError as error:
+        sender.send({"error": str(error)})
+    except Exception as error:  # Reported at once: a half-built engine may never exit.
+        traceback.print_exc()
+        sender.send({"error": spell(error)})
+
+
+def _end_with_parent() -> None:
+    """For a parent that is killed, and so ends nothing itself."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)

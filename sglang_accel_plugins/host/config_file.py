@@ -1,0 +1,56 @@
+"""The YAML file of `--config`, within our limits and with our keys as people write them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sglang_accel_plugins import manager, reading
+from sglang_accel_plugins.errors import AccelError
+
+LARGEST = 256 << 10
+MOST_VALUES = 100_000
+"""With each alias spelt out, which can make billions of a few lines."""
+
+
+def read(path: str) -> dict[str, Any]:
+    import yaml  # It comes with SGLang.
+
+    try:
+        data = reading.read_bytes(Path(path), LARGEST)
+        _check(root := yaml.compose(data, yaml.SafeLoader))
+        content = yaml.safe_load(data)
+    except RecursionError:
+        raise AccelError(f"Cannot read {path}: {reading.TOO_DEEP}.") from None
+    except Exception as error:  # A wrong tag, such as a bare !!int, raises whatever it likes.
+        raise AccelError(f"Cannot read {path}: {' '.join(str(error).split())}.") from None
+    if root is None or content is None:
+        return {}
+    if not isinstance(content, dict) or not all(isinstance(key, str) for key in content):
+        raise AccelError(f"{path} should have a line such as `tp-size: 2` for each flag.")
+
+    # Of two equal keys YAML keeps the last, which would drop a plugin without a word.
+    written = [_as_ours(key.value) for key, _ in root.value]
+    if twice := [key for key in written if key and written.count(key) > 1]:
+        raise AccelError(f"{path} has {twice[0]} twice. Keep one: several plugins go in a list.")
+    given = (item for item in content.items() if item[1] is not None or not _as_ours(item[0]))
+    return {_as_ours(key) or key: value for key, value in given}
+
+
+def _as_ours(key: str) -> str | None:
+    """The key as its flag spells it, if it is one of ours."""
+    name = key.lower().replace("-", "_")
+    return name.replace("_", "-") if name in manager.installed().keywords else None
+
+
+def _check(root: Any) -> None:
+    count = 0
+
+    def inside(node: Any) -> Iterable[Any] | None:
+        nonlocal count
+        if node is None or node.id == "scalar":
+            return None
+        if (count := count + len(node.value)) > MOST_VALUES:
+            raise ValueError(f"it has more than {MOST_VALUES:,} values")
+        return node.value if node.id == "sequence" else [n for pair in node.value for n in pair]
+
+    reading.check_nesting(root, inside)

@@ -1,0 +1,141 @@
+"""`sglang-accel compare`, on the real engine."""
+
+import json
+import math
+import shlex
+import shutil
+import signal
+import time
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+import torch
+import transformers
+
+from tests.support import fp8, models, reference
+from tests.support.engines import ACCEL, TIMEOUT
+
+DRY = ("--device", "cpu")
+# Each run has a process group of its own, so they cannot share a rendezvous file.
+WARM = {"variables": {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""}, "warm": True}
+PARAGRAPHS = [models.TEXT[start:][:size].decode() for start, size in ((0, 200), (9000, 70))]
+PARAGRAPHS = [" ".join(text.split()) for text in PARAGRAPHS]
+
+
+def compare(host, folder, *arguments):
+    (folder / "own.txt").write_text("\r\n\r\n".join(PARAGRAPHS), encoding="utf-8-sig")
+    files = ("--text", folder / "own.txt", "--json", folder / "out.json")
+    outcome = host.accel("compare", *arguments, *DRY, *files, **WARM)
+    document = json.loads((folder / "out.json").read_text())
+    return outcome, document, {run["name"]: run for run in document["runs"]}
+
+
+@torch.no_grad()
+def scored(folder, model):
+    """The perplexity, and the likeliest token at each place."""
+    tokenizer, losses, likeliest = transformers.AutoTokenizer.from_pretrained(folder), [], []
+    for ids in map(torch.tensor, map(tokenizer.encode, PARAGRAPHS)):
+        logits = model(ids[None]).logits[0, :-1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
+        likeliest.append(logits.argmax(-1))
+    return math.exp(torch.cat(losses).mean()), torch.cat(likeliest)
+
+
+def test_it_tries_what_applies_and_chooses(old_host, llama, tmp_path):
+    outcome, document, runs = compare(old_host, tmp_path, llama, "--accuracy-budget", "50%")
+    four_bits = "--torchao-config gemlite-32-4-64"
+    assert {name: list(run["accel_plugins"]) for name, run in runs.items()} == {
+        "stock": [],
+        "--plugin flashinfer": ["flashinfer"],
+        four_bits: ["gemlite"],
+        f"{four_bits} --torchao-prefill fp8": ["gemlite"],
+        "--torchao-config int4wo-64": ["torchao"],
+        "--torchao-config int8wo": ["torchao"],
+        "--torchao-config fp8dq-per_row": ["torchao"],
+    }
+    assert (document["format"], document["complete"]) == (1, True)
+    assert document["versions"]["sglang"] == old_host.version
+    assert "[7/7] --torchao-config fp8dq-per_row" in outcome.log
+
+    stock, packed = runs["stock"], runs[four_bits]
+    (before, theirs), (after, ours) = (scored(llama, reference.load(llama, b)) for b in (None, 4))
+    assert stock["accuracy"]["perplexity"] == pytest.approx(before, rel=1e-4)
+    assert packed["accuracy"] == {
+        "tokens": len(ours),
+        "perplexity": pytest.approx(after, rel=1e-4),
+        "perplexity_rise": pytest.approx(after / before - 1, abs=1e-4),
+        "top1_agreement": pytest.approx(float((ours == theirs).float().mean())),
+    }
+    assert packed["accuracy"]["top1_agreement"] < 0.9
+    # The text is long enough for the FP8 prefill to have its part in the score.
+    assert runs[f"{four_bits} --torchao-prefill fp8"]["accuracy"] != packed["accuracy"]
+
+    # Each of 294,912 weights goes from 4 bytes to half a byte, plus 8 bytes for each 64.
+    assert stock["weight_bytes"] - packed["weight_bytes"] == 294_912 * (4 - 0.5 - 8 / 64)
+    times = [run["batches"]["1"]["prefill_ms"]["median"] for run in (packed, stock)]
+    assert packed["ratios"]["prefill_1"] == times[0] / times[1]
+
+    best = runs[document["choice"]["name"]]
+    assert best["weight_bytes"] < 1.02 * packed["weight_bytes"]
+    last = shlex.split(outcome.output.splitlines()[-1])
+    assert last == ["sglang", "serve", "--model-path", llama, *best["name"].split()]
+    shown = f"{stock['accuracy']['perplexity']:.2f}"
+    labels = [text.text for text in ElementTree.parse(tmp_path / "out.svg").iterfind("{*}text")]
+    assert {"stock", f"Best choice: {best['name']}", shown} <= set(labels)
+    assert outcome.code == 0
+
+
+def test_failures_are_rows_and_the_rest_go_on(new_host, llama, tmp_path):
+    checkpoint = fp8.save(models.llama(), tmp_path / "it's fp8", fp8.BLOCKS)
+    damaged = shutil.copytree(checkpoint, tmp_path / "damaged")
+    fp8.change_tensors(damaged, {"model.layers.1.mlp.up_proj.weight_scale": None})
+    failing = {
+        "--plugin gemlit": "Unknown plugin 'gemlit'.",  # In the launcher,
+        "--no-such-flag": "unrecognized arguments: --no-such-flag",  # in SGLang's parser,
+        f"--model-path {damaged}": "The checkpoint has no model.layers.1.mlp.up",  # in a rank,
+        "--max-total-tokens 16": "1 requests of 37 tokens do not run at once",  # and once it runs.
+    }
+    variants = [part for own in (*failing, "--plugin modelopt-fp8") for part in ("--variant", own)]
+    outcome, document, runs = compare(
+        new_host, tmp_path, checkpoint, "--baseline", llama, "--accuracy-budget", 50, *variants
+    )
+    for name, cause in failing.items():
+        assert runs[name]["error"].startswith(cause)
+        assert f"{name} failed: {cause}" in outcome.output
+    before, after = (scored(llama, m)[0] for m in (reference.load(llama), fp8.load(checkpoint)))
+    rise = runs["--plugin modelopt-fp8"]["accuracy"]["perplexity_rise"]
+    assert rise == pytest.approx(after / before - 1, abs=1e-4)
+    assert shlex.split(document["choice"]["command"])[3:] == [
+        checkpoint,
+        "--plugin",
+        "modelopt-fp8",
+    ]
+    assert outcome.code == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_no_engine_is_left_behind(old_host, llama, tmp_path, number):
+
+    command = [*ACCEL, "compare", llama, *DRY, "--json", str(tmp_path / "out.json")]
+    command += ["--load-format", "dummy", "--variant", "--plugin gemlite", "--repeats", "20"]
+    with old_host.start(command, dry=False, **WARM) as (process, read):
+        deadline = time.monotonic() + TIMEOUT
+        while "Measuring" not in read()[1].partition("[2/2]")[2]:
+            assert process.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        # The workers are forks of the process that warm_start.py keeps, not our descendants.
+        mark = psutil.Process(process.pid).cwd()
+        engine = [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == mark]
+        assert len(engine) > 4
+        # Its newest worker hangs, so the engine cannot come to an end by itself.
+        max(engine, key=lambda each: (each.create_time(), each.pid)).suspend()
+        process.send_signal(number)
+        assert process.wait(30) == {signal.SIGINT: 130, signal.SIGKILL: -9}[number]
+        _, alive = psutil.wait_procs(engine, timeout=5)
+        assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert (document["complete"], [run["name"] for run in document["runs"]]) == (False, ["stock"])
+    assert "accuracy needs weights" in document["choice"]["reason"]
