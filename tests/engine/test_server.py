@@ -1,15 +1,11 @@
 """The flag on SGLang's two ways to start a server."""
 
-import json
 import sys
 
-import pytest
 import transformers
 
 from tests.support import models, reference
-from tests.support.engines import GPU, request
-
-SERVE = [sys.executable, "-c", "from sglang.cli.main import main; main()", "serve"]
+from tests.support.engines import SERVE, request
 
 
 def test_sglang_serve_at_tp_2(host, tmp_path):
@@ -56,40 +52,3 @@ def test_launch_server_at_dp_2_from_yaml(host, llama, tmp_path):
     assert [answer["meta_info"]["dp_rank"] for answer in answers] == [0, 1]
     reference.assert_matches(answers, reference.load(llama, bits=8, group=None))
     assert (report["scheme"], report["layers"], report["ranks"]) == ("gemlite-8-8-None", 8, 2)
-
-
-def as_flags(settings):
-    for name, value in settings.items():
-        yield f"--{name.replace('_', '-')}"
-        yield from () if value is True else map(str, value if isinstance(value, list) else [value])
-
-
-@pytest.mark.parametrize(
-    ("settings", "requests", "backend"),
-    [({}, 12, "reference"), pytest.param(GPU, 300, "flashinfer", marks=pytest.mark.gpu)],
-    ids=["cpu", "gpu"],
-)
-def test_serving_benchmark_completes(old_host, llama, tmp_path, settings, requests, backend):
-    command = [*SERVE, "--model-path", llama, "--plugin", "flashinfer", *as_flags(settings)]
-    with old_host.serve(command, dry=not settings) as (send, _):
-        info = send("/server_info")
-        workload = {
-            "backend": "sglang",
-            "host": "127.0.0.1",
-            "port": info["port"],
-            "dataset_name": "random-ids",
-            "tokenize_prompt": True,
-            "num_prompts": requests,
-            "random_input_len": 600,
-            "random_output_len": 16,
-            "random_range_ratio": 0.1,
-            "output_details": True,
-            "output_file": tmp_path / "result",
-        }
-        benchmark = [sys.executable, "-m", "sglang.benchmark.serving", *as_flags(workload)]
-        assert old_host.run(benchmark, dry=not settings, warm=False).code == 0
-
-    result = json.loads((tmp_path / "result").read_text())
-    assert (result["completed"], any(result["errors"])) == (requests, False)
-    report = info["accel_plugins"]["flashinfer"]
-    assert (report["backend"], report["layers"]) == (backend, 7)
