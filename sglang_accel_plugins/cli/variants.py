@@ -32,16 +32,19 @@ def plan(
         owner, checkpoint = None, Checkpoint("", None)  # SGLang reads more, such as GGUF files.
     all_off = ["--no-plugin", ",".join(manager.installed().names)]
     owner_off = ["--no-plugin", owner] if owner else []
+    # The shared flags may turn a plugin on too, and stock's command has to undo that.
+    ours = tuple(f"--{name.replace('_', '-')}" for name in manager.installed().keywords)
+    undo = all_off if known.config or any(flag.startswith(ours) for flag in shared) else None
     if baseline:
         original = ["--model-path", baseline, *host_flags.without(shared, "model_path", "revision")]
-        stock = Variant("stock", [*original, *all_off], original)
+        stock = Variant("stock", [*original, *all_off], [*original, *(undo or ())])
     elif checkpoint.needs_plugin:
         raise AccelError(
             f"Stock SGLang cannot read this {checkpoint.method} checkpoint. Name the 16-bit model "
             "to compare it with: --baseline MODEL"
         )
     else:
-        stock = Variant("stock", [*shared, *all_off], [*shared, *owner_off])
+        stock = Variant("stock", [*shared, *all_off], [*shared, *(undo or owner_off)])
         if checkpoint.method:
             _say("The model is quantized, and so is stock. For 16 bits, add --baseline MODEL.")
 

@@ -1,9 +1,13 @@
 """What `sglang-accel` settles before it starts an engine."""
 
+import os
+import subprocess
+
 import pytest
 
 from sglang_accel_plugins import cli
 from sglang_accel_plugins.cli import host_flags
+from tests.support.engines import ACCEL
 
 
 @pytest.mark.parametrize(
@@ -51,6 +55,14 @@ def test_compare_stops_before_it_measures(arguments, message, tmp_path, monkeypa
     assert cli.main(["compare", str(tmp_path), *arguments]) == 1
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_any_text_prints_in_an_ascii_locale(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quant_algo": "FP8", "ignore": ["\\u00e9"]}')
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"Excluded:   \xe9" in subprocess.check_output(
+        [*ACCEL, "inspect", tmp_path], env=ascii_only
+    )
 
 
 def test_flags_come_before_the_config_file(tmp_path):

@@ -124,6 +124,12 @@ def test_fp8_checkpoint(tmp_path, capsys):
     assert beside["stock"].serving == ["--model-path", "original", "--tp", "1"]
 
 
+def test_stocks_command_turns_off_what_the_shared_flags_turn_on(llama):
+    assert planned(llama)["stock"].serving == ["--model-path", llama]
+    *_, flag, names = planned(llama, "--torchao-config=int8wo")["stock"].serving
+    assert (flag, "torchao" in names.split(",")) == ("--no-plugin", True)
+
+
 def test_torchao_checkpoint_needs_a_baseline():
     with pytest.raises(AccelError, match="--baseline MODEL"):
         planned(INT4_CHECKPOINTS / "plain")
