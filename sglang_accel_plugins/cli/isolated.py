@@ -23,6 +23,7 @@ _CAUSE = re.compile(r"^(?:[\w.]+\.|sglang serve: )?((?:\w*Error|Exception|error)
 
 def run(work: Callable[..., Result], *arguments: Any) -> Result:
     """What `work` returns, or {"error": why it did not}. No process of it outlives this call."""
+    _quieten_tracker()
     context = multiprocessing.get_context("spawn")
     (results, sender), (log, writer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(work, arguments, sender, writer))
@@ -51,6 +52,12 @@ def cause_in(log: str) -> str:
     ours = [cause for cause in causes if cause.startswith("AccelError: ")]
     unknown = "The engine stopped without a reason, as when the machine runs out of memory."
     return re.sub("^(AccelError|error): ", "", next(reversed(ours or causes), unknown))
+
+
+def _quieten_tracker() -> None:
+    """multiprocessing frees the locks of killed processes, and would warn after our last line."""
+    filters = (os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker")
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
 
 def _child(

@@ -1,6 +1,9 @@
 """What `sglang-accel compare` tries, and what it makes of its figures."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -152,3 +155,30 @@ def test_torchao_checkpoint_needs_a_baseline():
 )
 def test_cause_in_the_log(log, cause):
     assert isolated.cause_in(log).startswith(cause)
+
+
+HOLDS_A_LOCK = """
+import multiprocessing, signal
+from sglang_accel_plugins.cli import isolated
+
+def worker(sender):
+    lock = multiprocessing.Lock()
+    sender.send({"name": lock._semlock.name})
+    signal.pause()
+
+def work():
+    receiver, sender = multiprocessing.Pipe()
+    multiprocessing.Process(target=worker, args=(sender,)).start()
+    return receiver.recv()
+
+if __name__ == "__main__":
+    print(isolated.run(work)["name"])
+"""
+
+
+def test_a_killed_engines_locks_are_freed_without_a_word_after_the_choice(tmp_path):
+    (script := tmp_path / "script.py").write_text(HOLDS_A_LOCK)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert done.stderr == ""
+    assert done.stdout.startswith("/mp-")
+    assert not Path("/dev/shm", f"sem.{done.stdout.strip()[1:]}").exists()
