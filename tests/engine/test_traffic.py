@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from tests.support import fp8, models, packages
-from tests.support.engines import GPU, SERVE, as_flags
+from tests.support.engines import GPU, READY, SERVE, as_flags
 
 WATCHER = (Path(__file__).parents[1] / "support" / "watcher.py").read_text()
 PACKED = {"torchao_config": "gemlite-32-4-64", "torchao_prefill": "fp8"}
@@ -114,7 +114,8 @@ def test_nothing_fails_grows_or_compiles(old_host, llama, tmp_path, server):
         before = state_when_idle(send)
         outcomes = traffic(range(requests))
         after = state_when_idle(send)
-        assert "Traceback" not in log()
+        # Before that line, SGLang may have called its own port too early.
+        assert "Traceback" not in log().split(READY, 1)[1]
 
     assert {name for name, entry in info["accel_plugins"].items() if entry["layers"]} == {*plugins}
     assert (result["completed"], any(result["errors"])) == (requests // (5 if dry else 1), False)

@@ -45,6 +45,7 @@ GPU = {
 ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
 SERVE = [sys.executable, "-c", "from sglang.cli.main import main; main()", "serve"]
 TIMEOUT = 400
+READY = "ready to roll"
 SITE = Path(__file__).with_name("site")
 
 
@@ -67,6 +68,11 @@ def as_flags(keywords):
             if isinstance(value, bool)
             else map(str, value if isinstance(value, list) else [value])
         )
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def find_host(version):
@@ -195,7 +201,8 @@ class Host:
         flags = [*(dry_run.FLAGS if dry else ()), "--host", "127.0.0.1", "--port", str(port)]
         with self.start([*command, *flags], dry=dry, **settings) as (process, read):
             deadline = time.monotonic() + TIMEOUT
-            while "ready to roll" not in read()[1]:
+            # Without its warm-up, SGLang may say that it is ready before it listens.
+            while READY not in read()[1] or not is_listening(port):
                 assert process.poll() is None, "the server stopped"
                 assert time.monotonic() < deadline, "the server did not start"
                 time.sleep(0.5)
