@@ -12,7 +12,7 @@ import pluggy
 
 from sglang_accel_plugins import hookspecs
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
-from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem
 from sglang_accel_plugins.settings import Option, Settings
 
@@ -20,10 +20,6 @@ logger = logging.getLogger(__name__)
 
 FAULTS = (Exception, SystemExit)
 """What a broken plugin may raise. Some libraries exit as they are imported."""
-
-
-def spell(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Plugin:
         try:
             return list(self.ask("accel_problems", device=device) or ())
         except FAULTS as error:
-            return [Problem(f"Its check of this machine failed: {spell(error)}.", "Update it.")]
+            return [Problem(f"Its check of this machine failed: {explain(error)}.", "Update it.")]
 
     def check(self, settings: Settings, engine: EngineInfo) -> None:
         self.ask("accel_check", settings=settings, engine=engine)
@@ -67,7 +63,7 @@ class Manager:
                     raise AccelError("two installed packages give a plugin this name")
                 self.plugins[name] = self._load(name, entry)
             except FAULTS as error:
-                self.set_aside(name, spell(error))
+                self.set_aside(name, explain(error))
 
     def _load(self, name: str, entry: metadata.EntryPoint) -> Plugin:
         registry = pluggy.PluginManager(hookspecs.GROUP)
@@ -126,7 +122,7 @@ class Manager:
         except AccelError:
             raise
         except FAULTS as error:
-            self.set_aside(name, f"{hook} raised {spell(error)}")
+            self.set_aside(name, f"{hook} raised {explain(error)}")
             return None
 
     def select(self, settings: Settings, early: bool = False) -> list[Plugin]:

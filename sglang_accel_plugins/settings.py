@@ -9,6 +9,10 @@ from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
 
 
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
 @dataclass(frozen=True)
 class Option:
     """A flag, `--config` key and `Engine` keyword. Several plugins may offer the same one."""
@@ -28,7 +32,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_of(self.name)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from sglang_accel_plugins.cli.measure import Workload, measure
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.files import write_json, write_text
+from sglang_accel_plugins.settings import flag_of
 from sglang_accel_plugins.versions import installed_versions
 
 _FLAGS = ("--log-level", "warning", "--disable-radix-cache")
@@ -130,7 +131,7 @@ def new_parser() -> argparse.ArgumentParser:
     for name, (meaning, *defaults) in _SIZES.items():
         usual, dry = (" ".join(map(str, d)) if isinstance(d, list) else d for d in defaults)
         add(
-            f"--{name.replace('_', '-')}",
+            flag_of(name),
             type=host_flags.positive,
             nargs="+" if isinstance(defaults[0], list) else None,
             metavar="N",

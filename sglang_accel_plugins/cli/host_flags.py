@@ -8,6 +8,7 @@ from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import config_file, dry_run
+from sglang_accel_plugins.settings import flag_of
 
 # Each with its other spellings.
 _EARLY = {
@@ -73,7 +74,7 @@ def _parser_of(*names: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sglang-accel", add_help=False, allow_abbrev=False)
     for name in names:
         kind: Any = {"type": int, "default": 1} if name == "tp_size" else {}
-        parser.add_argument(f"--{name.replace('_', '-')}", *_EARLY[name], **kind)
+        parser.add_argument(flag_of(name), *_EARLY[name], **kind)
     return parser
 
 

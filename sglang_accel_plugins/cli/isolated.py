@@ -12,8 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.manager import spell
+from sglang_accel_plugins.errors import AccelError, explain
 
 Result = dict[str, Any]
 _KEPT_LOG = 1 << 16
@@ -76,7 +75,7 @@ def _child(
         sender.send({"error": str(error)})
     except Exception as error:  # Reported at once: a half-built engine may never exit.
         traceback.print_exc()
-        sender.send({"error": spell(error)})
+        sender.send({"error": explain(error)})
 
 
 def _end_with_parent() -> None:

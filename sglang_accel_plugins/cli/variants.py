@@ -9,7 +9,8 @@ from sglang_accel_plugins import manager
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli import host_flags, inspect
 from sglang_accel_plugins.cli.terminal import printable
-from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.errors import AccelError, explain
+from sglang_accel_plugins.settings import flag_of
 
 
 class Variant(NamedTuple):
@@ -33,7 +34,7 @@ def plan(
     all_off = ["--no-plugin", ",".join(manager.installed().names)]
     owner_off = ["--no-plugin", owner] if owner else []
     # The shared flags may turn a plugin on too, and stock's command has to undo that.
-    ours = tuple(f"--{name.replace('_', '-')}" for name in manager.installed().keywords)
+    ours = tuple(map(flag_of, manager.installed().keywords))
     undo = all_off if known.config or any(flag.startswith(ours) for flag in shared) else None
     if baseline:
         original = ["--model-path", baseline, *host_flags.without(shared, "model_path", "revision")]
@@ -62,7 +63,7 @@ def _suggested(checkpoint: Checkpoint, device: str, ranks: int) -> Iterator[list
         try:
             own = [shlex.split(v) for v in plugin.ask("accel_variants", ranks=ranks, **facts) or ()]
         except manager.FAULTS as error:
-            _say(f"Not trying {name}, which failed: {manager.spell(error)}")
+            _say(f"Not trying {name}, which failed: {explain(error)}")
             continue
         if own and (problems := [problem for problem in plugin.problems(device) if problem.blocks]):
             _say(f"Not trying {name}. {' '.join(map(str, problems))}")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.settings import flag_of
 
 
 def _is_split(size: int | None) -> bool:
@@ -44,8 +45,7 @@ def check(plugin: str, resolved: Any) -> None:
     for field, is_on in _OTHER_MODES.items():
         if is_on(getattr(resolved, field, None)):
             raise AccelError(
-                f"The {plugin} plugin cannot be combined with --{field.replace('_', '-')}. "
-                "Drop one of them."
+                f"The {plugin} plugin cannot be combined with {flag_of(field)}. Drop one of them."
             )
     if resolved.nnodes > 1:
         raise AccelError(f"The {plugin} plugin needs all ranks on one node, not --nnodes.")

@@ -10,6 +10,7 @@ from sglang_accel_plugins import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
 from sglang_accel_plugins.host import detection, flags, overlap_modes, seams
+from sglang_accel_plugins.settings import flag_of
 from sglang_accel_plugins.versions import installed_version
 
 logger = logging.getLogger(__name__)
@@ -150,6 +151,6 @@ def _check_weights_reach(plugin: str, resolved: Any, formats: tuple[str, ...]) -
     for field, is_on in _NEED_HOST_WEIGHTS.items():
         if is_on(getattr(resolved, field)):
             raise AccelError(
-                f"--{field.replace('_', '-')} works on SGLang's own copy of the weights, which "
+                f"{flag_of(field)} works on SGLang's own copy of the weights, which "
                 f"the {plugin} plugin replaces. Drop the flag, or use --no-plugin {plugin}."
             )

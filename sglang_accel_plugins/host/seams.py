@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_accel_plugins.errors import explain
+
 TESTED_VERSIONS = ("0.5.23", "1.0.1")
 
 
@@ -29,7 +31,7 @@ class Seam:
         try:
             found = self.get()
         except Exception as error:
-            return f"{self.name} is missing ({type(error).__name__}: {error})"
+            return f"{self.name} is missing ({explain(error)})"
         for parameter in self.parameters:
             if parameter not in inspect.signature(found).parameters:
                 return f"{self.name} has no parameter {parameter!r}"

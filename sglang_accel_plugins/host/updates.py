@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 
-from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.inert import Inert
 from sglang_accel_plugins.host.loading import Load
 from sglang_accel_plugins.host.stored_model import Tensors
-from sglang_accel_plugins.manager import spell
 
 Answer = tuple[bool, str]
 # Packed weights of other formats. A model's loader skips the names that it does not know.
@@ -105,7 +104,9 @@ def _rehearse(model: torch.nn.Module, load: Callable[[Tensors], Any], tensors: T
         with _shielded(model):
             load(_inert(model, tensors))
     except Exception as error:
-        cause = str(error) if isinstance(error, AccelError) else f"It does not fit: {spell(error)}."
+        cause = (
+            str(error) if isinstance(error, AccelError) else f"It does not fit: {explain(error)}."
+        )
     group = seams.PARALLEL.get()().tp_group
     causes: list[str | None] = [None] * group.world_size
     torch.distributed.all_gather_object(causes, cause, group=group.cpu_group)

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from sglang_accel_plugins import environment
-from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.kernels.timing import GraphTimer
 from sglang_accel_plugins.products.plans import Choices, Kernel, Plan, read_plan, spell, write_plan
 from sglang_accel_plugins.tuning_cache import TuningCache
@@ -85,7 +85,7 @@ class Bench(ABC, Generic[Kernel]):
         except NotAtThisSize:
             return None
         except Exception as error:  # Such as too little shared memory, or a changed compiler.
-            fault = f"{type(error).__name__}: {error}"
+            fault = explain(error)
         self._failed.add(kernel)
         logger.warning("Not using %r for %s: %s", spell(kernel), self.name, fault)
         return False

@@ -10,6 +10,7 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from sglang_accel_plugins import AccelError
+from sglang_accel_plugins.errors import explain
 
 # Others may be minutes behind, while they tune. A rank that dies ends the whole engine anyway.
 _PATIENCE = timedelta(minutes=30)
@@ -37,7 +38,7 @@ class Ranks:
         try:
             fault = work()
         except Exception as error:
-            fault = _describe(error)
+            fault = explain(error)
         return _first(self.exchange(fault))
 
     def attempt(self, what: str, work: Callable[[], str | None]) -> str | None:
@@ -50,7 +51,7 @@ class Ranks:
         try:
             fault = work()
         except Exception as error:
-            fault = _describe(error)
+            fault = explain(error)
             place = [frame.lineno for frame in traceback.extract_tb(error.__traceback__)]
         fix = "Choose another --te-backend, or start without te-overlap."
         try:
@@ -62,10 +63,6 @@ class Ranks:
         if any(other != places[0] for other in places):
             raise AccelError(f"{what} failed on only some ranks: {_first(list(faults))}. {fix}")
         return _first(list(faults))
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def _first(faults: list[str | None]) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_accel_plugins import AccelError, Checkpoint, ModelFiles
+from sglang_accel_plugins.errors import explain
 from sglang_accel_plugins.torchao import formats
 from sglang_accel_plugins.torchao.scheme import SCHEMES, Scheme
 
@@ -30,7 +31,7 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint | None:
     except formats.OtherFormat as error:
         return replace(unknown, not_served=f"its format is {error}. {SERVED}")
     except formats.MALFORMED as error:
-        cause = f"{type(error).__name__}: {error}"
+        cause = explain(error)
         return replace(unknown, not_served=f"its quantization_config is malformed ({cause})")
     folder = Path(files.model)
     if not any(folder.glob("*.safetensors")) and any(folder.glob("pytorch_model*.bin")):

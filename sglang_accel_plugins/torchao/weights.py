@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 from sglang_accel_plugins import AccelError, EncodedWeight
+from sglang_accel_plugins.errors import explain
 from sglang_accel_plugins.reading import parse_json
 from sglang_accel_plugins.torchao import formats
 from sglang_accel_plugins.torchao.config import PICKLED, SERVED
@@ -39,7 +40,7 @@ class SavedWeight(EncodedWeight):
         except formats.OtherFormat as error:
             raise AccelError(f"The format of {name} is {error}. {SERVED}.") from None
         except formats.MALFORMED as error:
-            cause = f"{type(error).__name__}: {error}"
+            cause = explain(error)
             raise AccelError(
                 f"The checkpoint's metadata for {name} is malformed ({cause})."
             ) from None
