@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import openai
 import pytest
 
 from tests.support import fp8, models, packages
-from tests.support.engines import GPU, READY, SERVE, as_flags
+from tests.support.engines import GPU, SERVE, as_flags
 
 WATCHER = (Path(__file__).parents[1] / "support" / "watcher.py").read_text()
 PACKED = {"torchao_config": "gemlite-32-4-64", "torchao_prefill": "fp8"}
@@ -27,6 +28,8 @@ SERVERS = {
     "gpu, torchao": (ON_GPU | {"torchao_config": "fp8dq-per_row"}, ["torchao"]),
     "gpu, FP8": (ON_GPU | {"plugin": "flashinfer"}, ["flashinfer", "modelopt-fp8"]),
 }
+# Without its warm-up, SGLang may call its own port before that listens. This is the log's entry.
+EARLY_CALL = re.compile(r"post-warmup freeze_gc failed\n.*?^(?=\[)", re.S | re.M)
 ASCII = models.TEXT.decode().encode("ascii", "ignore").decode()
 
 
@@ -114,10 +117,11 @@ def test_nothing_fails_grows_or_compiles(old_host, llama, tmp_path, server):
         before = state_when_idle(send)
         outcomes = traffic(range(requests))
         after = state_when_idle(send)
-        # Before that line, SGLang may have called its own port too early.
-        assert "Traceback" not in log().split(READY, 1)[1]
+        assert "Traceback" not in EARLY_CALL.sub("", log())
 
     assert {name for name, entry in info["accel_plugins"].items() if entry["layers"]} == {*plugins}
+    if norms := info["accel_plugins"].get("flashinfer"):
+        assert norms["backend"] == ("reference" if dry else "flashinfer")
     assert (result["completed"], any(result["errors"])) == (requests // (5 if dry else 1), False)
     assert outcomes.count("cancelled") == len(range(0, requests, 5))
     growth = {kind: (after[kind] - before[kind]) / 2**20 for kind in ("resident", "gpu")}
