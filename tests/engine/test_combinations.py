@@ -11,7 +11,7 @@ import transformers
 
 from sglang_accel_plugins.host.seams import TESTED_VERSIONS
 from tests.support import adapters, engines, models, packages, reference, vision
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 from tests.support.setups import SETUPS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "combining.md").read_text()
@@ -94,11 +94,11 @@ class Trial:
         calls = {
             "first": GENERATE,
             "cached": ["generate", prefixed | {"logprob_start_len": 8}],
-            "update": ["update_weights_from_disk", {"model_path": other}],
+            "update": from_disk(other),
             "updated": GENERATE,
             "release": ["release_memory_occupation", {}],
             "resume": ["resume_memory_occupation", {}],
-            "reload": ["update_weights_from_disk", {"model_path": self.folder}],
+            "reload": from_disk(self.folder),
             "resumed": GENERATE,
         }
         allowed = {"SGLANG_PLUGINS": "change,sglang_accel_plugins"}
@@ -168,7 +168,7 @@ def moe_folder(trial):
 
 def moe(trial):
     folder, layers = moe_folder(trial), 5 if trial.setup.plugin == "flashinfer" else 4
-    calls = [["update_weights_from_disk", {"model_path": folder}], GENERATE]
+    calls = [from_disk(folder), GENERATE]
     (update, answers), _ = trial.run(trial.keywords(model_path=folder), calls, layers)
     assert update[0]
     trial.check(answers, folder)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import models, packages, reference
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 
 GENERATE = ["generate", request(models.prompts(1, 3, 70))]
 OLD_OVERRIDE = json.dumps({"architectures": ["TorchNativeLlamaForCausalLM"]})
@@ -23,7 +23,7 @@ def in_turn(host, llama, other_llama, tmp_path_factory):
     packages.add_plugin(site, "faulty", "raise RuntimeError('no licence')")
     common = CPU | {"model_path": llama, "log_level": "warning"}
     first = {"torchao_config": "gemlite-16-4-32", "json_model_override_args": OLD_OVERRIDE}
-    update = ["update_weights_from_disk", {"model_path": other_llama}]
+    update = from_disk(other_llama)
     second = {"down_factor": 0.5, "torchao_config": "gemlite-4-64", "no_plugin": ["gemlite"]}
     results, outcome = host.with_path(site).script(
         {"engine": common | first, "calls": [GENERATE, update, GENERATE]},

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.support import families, fp8, models, profiles, reference
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 
 GENERATE = ["generate", request(models.prompts(1, 9, 70))]
 
@@ -71,7 +71,7 @@ def test_with_the_other_plugins(host, llama, tmp_path):
 def test_new_weights_are_used(old_host, tmp_path):
     first = models.save(models.llama(seed=1), tmp_path / "first")
     second = families.save("llama", tmp_path / "second")
-    update = ["update_weights_from_disk", {"model_path": str(tmp_path / "second")}]
+    update = from_disk(tmp_path / "second")
     (result,), _ = old_host.script({"engine": engine(first), "calls": [update, GENERATE]})
     reference.assert_matches(result["answers"][1], second)
     assert result["info"]["accel_plugins"]["flashinfer"]["layers"] == 7

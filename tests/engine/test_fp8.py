@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.support import fp8, models, packages, reference
-from tests.support.engines import CPU, request, scratch
+from tests.support.engines import CPU, from_disk, request, scratch
 
 GENERATE = ["generate", request(models.prompts(*range(1, 25)), new_tokens=2)]
 NO_MODELOPT = "raise ImportError('serving must not need ModelOpt')"
@@ -113,7 +113,7 @@ def fused_on_disk(host, tmp_path_factory):
         fp8.save(uneven(models.build(config, seed)), tmp_path_factory.mktemp("phi"), fp8.STATIC)
         for seed in (0, 1)
     )
-    calls = [GENERATE, ["update_weights_from_disk", {"model_path": second}], GENERATE]
+    calls = [GENERATE, from_disk(second), GENERATE]
     [result], _ = host.script({"engine": engine(first), "calls": calls})
     return result, first, second
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.support import fp8, models, packages, reference
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 
 OVERLAP = {
     "tp_size": 2,
@@ -133,7 +133,7 @@ def test_embeddings(host, llama):
 
 def test_new_weights_are_used(old_host, llama, tmp_path):
     other = models.save(models.llama(seed=1), tmp_path)
-    calls = [["update_weights_from_disk", {"model_path": other}], generate(71)]
+    calls = [from_disk(other), generate(71)]
     (result,), _ = old_host.script({"engine": engine(llama), "calls": calls})
     reference.assert_matches(result["answers"][1], reference.load(other))
     assert counters(result["info"])["prefills"] == 1

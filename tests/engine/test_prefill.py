@@ -5,7 +5,7 @@ import transformers
 
 from sglang_accel_plugins.host import dry_run
 from tests.support import models, reference, schemes
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 from tests.support.layers import decoded_int4_checkpoint
 
 SHORT = ["generate", request(models.prompts(128), new_tokens=1)]
@@ -35,7 +35,7 @@ def assert_in_fp8(answers, model):
 
 def test_only_many_tokens_are_in_fp8_and_updates_too(host, llama, tmp_path):
     other = models.save(models.llama(seed=1), tmp_path)
-    calls = [SHORT, LONG, ["update_weights_from_disk", {"model_path": other}], LONG]
+    calls = [SHORT, LONG, from_disk(other), LONG]
     [result], _ = host.script(engine(llama, calls, torchao_config="gemlite-4-64"))
     assert counts(result) == (8, 4, 2)
     short, long, _, updated = result["answers"]

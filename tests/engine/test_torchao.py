@@ -10,7 +10,7 @@ from torchao import quantization as ao
 
 from sglang_accel_plugins.host import dry_run
 from tests.support import models, packages, reference, schemes
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 from tests.support.layers import decoded_int4_checkpoint
 
 # A prompt at a time, and no decode step: one scale for the whole input depends on the batch.
@@ -151,7 +151,7 @@ def test_shards_that_are_fused_on_disk_and_updates(new_host, tmp_path):
         for i in (0, 1)
     )
     plain = models.save(models.build(config, 2), tmp_path / "plain")
-    updates = [["update_weights_from_disk", {"model_path": folder}] for folder in (second, plain)]
+    updates = [from_disk(folder) for folder in (second, plain)]
     calls = [GENERATE, updates[0], GENERATE, updates[1], GENERATE]
     [result], _ = new_host.script(engine(first, calls, tp_size=2, quantization="torchao"))
     assert check(result, schemes.load_saved(first), slice(0, 1))["layers"] == 8

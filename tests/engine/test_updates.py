@@ -7,16 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import fp8, models, reference, schemes
-from tests.support.engines import CPU, request
+from tests.support.engines import CPU, from_disk, request
 from tests.support.setups import SETUPS
 
 GENERATE = ["generate", request(models.prompts(*range(9, 25)), new_tokens=1)]
 # Late in any order of loading, and its last row is only the second rank's.
 LATE = "model.layers.1.self_attn.v_proj.weight"
-
-
-def from_disk(folder):
-    return ["update_weights_from_disk", {"model_path": str(folder)}]
 
 
 def from_tensors(folder, **keywords):

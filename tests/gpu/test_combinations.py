@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import models, reference
-from tests.support.engines import GPU, request
+from tests.support.engines import GPU, from_disk, request
 from tests.support.setups import SETUPS
 
 pytestmark = pytest.mark.gpu
@@ -44,10 +44,6 @@ def serve(old_host, tmp_path_factory):
     return answers
 
 
-def update(folder):
-    return ["update_weights_from_disk", {"model_path": folder}]
-
-
 def assert_same(ours, expected):
     ours, expected = ([answer for [answer] in calls] for calls in (ours, expected))
     assert [answer["output_ids"] for answer in ours] == [a["output_ids"] for a in expected]
@@ -64,7 +60,9 @@ def test_captured_graphs_see_an_update(serve, trained, tmp_path, setup):
     old, new = setup.save(other, tmp_path / "old"), setup.save(trained, tmp_path / "new")
     narrow = setup.save(models.llama(), tmp_path / "narrow")
 
-    answers = serve(setup, old, [*GENERATE, update(narrow), *GENERATE, update(new), *GENERATE])
+    answers = serve(
+        setup, old, [*GENERATE, from_disk(narrow), *GENERATE, from_disk(new), *GENERATE]
+    )
     before, kept, updated = answers[0:2], answers[3:5], answers[6:8]
     assert [done for done, *_ in answers[2::3]] == [False, True]
     assert_same(kept, before)
@@ -76,7 +74,7 @@ def test_captured_graphs_see_an_update(serve, trained, tmp_path, setup):
 def test_memory_release_and_resume(serve, trained, tmp_path, setup):
     pytest.importorskip("torch_memory_saver")
     folder = setup.save(trained, tmp_path)
-    pause = [["release_memory_occupation", {}], ["resume_memory_occupation", {}], update(folder)]
+    pause = [["release_memory_occupation", {}], ["resume_memory_occupation", {}], from_disk(folder)]
     answers = serve(setup, folder, [*GENERATE, *pause, *GENERATE], enable_memory_saver=True)
     assert answers[-3][0], answers[-3]
     assert_same(answers[-2:], answers[:2])

@@ -70,7 +70,6 @@ def test_with_torch_compile(new_host, trained):
 
 
 def test_nothing_is_fused_that_lora_reads(old_host, trained, tmp_path):
-    """SGLang's LoRA does not start on a CPU."""
     model, tensors = reference.load(trained, bits=4, dtype=torch.float16, device="cuda").float(), {}
     without = reference.load(trained, bits=4, device="cuda")
     targets = ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]

@@ -45,7 +45,6 @@ GPU = {
 ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
 SERVE = [sys.executable, "-c", "from sglang.cli.main import main; main()", "serve"]
 TIMEOUT = 400
-READY = "ready to roll"
 SITE = Path(__file__).with_name("site")
 
 
@@ -57,6 +56,10 @@ def request(prompts, new_tokens=6):
         "return_logprob": True,
         "logprob_start_len": 0,
     }
+
+
+def from_disk(folder):
+    return ["update_weights_from_disk", {"model_path": str(folder)}]
 
 
 def as_flags(keywords):
@@ -202,7 +205,7 @@ class Host:
         with self.start([*command, *flags], dry=dry, **settings) as (process, read):
             deadline = time.monotonic() + TIMEOUT
             # Without its warm-up, SGLang may say that it is ready before it listens.
-            while READY not in read()[1] or not is_listening(port):
+            while "ready to roll" not in read()[1] or not is_listening(port):
                 assert process.poll() is None, "the server stopped"
                 assert time.monotonic() < deadline, "the server did not start"
                 time.sleep(0.5)
