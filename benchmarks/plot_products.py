@@ -21,7 +21,7 @@ STYLES = {
     "ours": {"color": "#0072b2", "linewidth": 1.8},
 }
 BYTES_PER_WEIGHT = 0.5 + 4 / 64
-TABLE_ROWS = (1, 32, 64, 65, 128, 129, 256, 257, 513, 1024, 1025, 8192)
+TABLE_ROWS = (1, 32, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025, 8192)
 
 
 def limits(run, layer):
@@ -43,8 +43,10 @@ def limits(run, layer):
 def draw(run, file):
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     pyplot.rcParams["lines.linewidth"] = 1
-    figure, panels = pyplot.subplots(3, 4, figsize=(14, 10), sharex=True, layout="constrained")
-    for panel, layer in zip(panels.flat, run["layers"], strict=True):
+    models = len({layer["model"] for layer in run["layers"]})
+    size = (14, 1 + 3 * models)
+    figure, panels = pyplot.subplots(models, 4, figsize=size, sharex=True, layout="constrained")
+    for panel, layer in zip(panels.flat, run["layers"], strict=False):
         times = layer["us"] | limits(run, layer)
         for way, style in STYLES.items():
             panel.loglog(run["rows"], times[way], label=way, **style)
@@ -63,19 +65,25 @@ def draw(run, file):
 
 
 def summarize(run):
-    ways, rows = list(run["layers"][0]["us"]), run["rows"]
-    print("| Rows |", " | ".join(ways), "|")
-    print("|--:|" + "--:|" * len(ways))
+    """The first model's whole layer, and the worst cases of that and of any one product."""
+    products, rows = [layer["us"] for layer in run["layers"]], run["rows"]
+    whole = {
+        way: [sum(product[way][at] for product in products[:4]) for at in range(len(rows))]
+        for way in products[0]
+    }
+    print("| Rows |", " | ".join(whole), "|")
+    print("|--:|" + "--:|" * len(whole))
     for count in TABLE_ROWS:
-        at = rows.index(count)
-        sums = [sum(layer["us"][way][at] for layer in run["layers"][:4]) for way in ways]
-        print(f"| {count:,} |", " | ".join(f"{time:,.0f}" for time in sums), "|")
+        times = (own[rows.index(count)] for own in whole.values())
+        print(f"| {count:,} |", " | ".join(f"{time:,.0f}" for time in times), "|")
     neighbours = [at for at, (a, b) in enumerate(itertools.pairwise(rows)) if b == a + 1]
-    for way in ways:
-        pairs = [(layer["us"][way], layer["us"]["fp16"]) for layer in run["layers"]]
+    for (label, parts), way in itertools.product(
+        [("layer", [whole]), ("product", products)], whole
+    ):
+        pairs = [(part[way], part["fp16"]) for part in parts]
         step = max(own[at + 1] / own[at] for own, _ in pairs for at in neighbours)
         worst = max(a / b for own, fp16 in pairs for a, b in zip(own, fp16, strict=True))
-        print(f"{way}: one more row costs at most {step:.2f}x, and at worst {worst:.2f}x fp16")
+        print(f"{label}, {way}: one more row costs at most {step:.2f}x, at worst {worst:.2f}x fp16")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Time 4-bit products from 1 to 8,192 rows: python benchmarks/products.py FILE.json
 
 Ours is what the engine would run. Gate and up include their activation, in every library.
-plot_products.py draws the result.
+FILE is written after each layer, and plot_products.py draws it.
 """
 
 import functools
 import json
+import multiprocessing
 import statistics
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from sglang_accel_plugins.gemlite.warm_up import warm_up
 from sglang_accel_plugins.kernels import row_steps
 from sglang_accel_plugins.kernels.timing import GraphTimer, copies_to_outgrow_cache
 from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.products import packed_choices
 from sglang_accel_plugins.versions import installed_versions
 
 MODELS = {
@@ -28,8 +30,9 @@ MODELS = {
 }
 LAYERS = ("qkv", "o", "gate and up", "down")
 # A cliff would be just past an edge of a plan's range, or of a tile.
-EDGES = (1, 8, 16, 32, 64, 128, 192, *range(256, 1024, 128), *range(1024, 2049, 256))
-ROWS = sorted({*EDGES, *(edge + 1 for edge in EDGES), 4, 48, 96, 3001, 4096, 6001, 8192})
+EDGES = packed_choices.ROWS[:-1]
+ROWS = sorted({*EDGES, *(edge + 1 for edge in EDGES), 4, 3001, 4096, 6001, 8192})
+WORK = [(m, *pair) for m, shapes in MODELS.items() for pair in zip(LAYERS, shapes, strict=True)]
 SLOW_US = 2000
 
 
@@ -93,9 +96,22 @@ def measure(layer, outputs, inputs):
 
 
 @torch.no_grad()
+def compile_others_for(shape):
+    weight = torch.randn(shape, dtype=torch.float16, device="cuda")
+    for [product] in (others.humming(weight, 1), others.gemlite(weight, 1)):
+        for rows in ROWS:
+            product(weight.new_zeros(rows, shape[1]))
+
+
+def compile_others():
+    """Humming and gemlite compile for about a minute for each shape, and keep that on disk."""
+    with multiprocessing.get_context("spawn").Pool(len(WORK)) as pool:
+        pool.map(compile_others_for, [shape for *_, shape in WORK])
+
+
+@torch.no_grad()
 def main(file):
     gpu = torch.cuda.get_device_properties(0)
-    work = [(m, *pair) for m, shapes in MODELS.items() for pair in zip(LAYERS, shapes, strict=True)]
     result = {
         "gpu": gpu.name,
         "libraries": installed_versions("torch", "triton", "gemlite", "torchao", "humming-kernels"),
@@ -103,15 +119,16 @@ def main(file):
         # In 16 bits at the top clock. Each of Hopper's processors does 4,096 in a cycle.
         "operations_per_us": 4096 * gpu.multi_processor_count * gpu.clock_rate / 1000,
         "rows": ROWS,
-        "layers": [
-            {"model": model, "layer": layer, "shape": shape, "us": measure(layer, *shape)}
-            for model, layer, shape in tqdm(work)
-        ],
+        "layers": [],
     }
-    Path(file).write_text(json.dumps(result) + "\n")
+    for model, layer, shape in tqdm(WORK):
+        times = measure(layer, *shape)
+        result["layers"].append({"model": model, "layer": layer, "shape": shape, "us": times})
+        Path(file).write_text(json.dumps(result) + "\n")
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
+    compile_others()
     main(sys.argv[1])

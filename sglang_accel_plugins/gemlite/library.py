@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import triton
 import triton.language as tl
 
 from sglang_accel_plugins.kernels import row_steps
@@ -161,4 +162,4 @@ def candidates(rows: int) -> list[PackedKernel]:
     """Those that tuning tries."""
     if rows == 1:
         return [GemliteGemv(128, 16, 1), GemliteGemv(256, 32, 2)]
-    return [GemliteGemm(max(rows, 16), 64, 64, 8)] if rows <= 64 else []
+    return [GemliteGemm(max(triton.next_power_of_2(rows), 16), 64, 64, 8)] if rows <= 64 else []

@@ -9,7 +9,7 @@ import triton
 from sglang_accel_plugins.kernels.early import early_start
 from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
 from sglang_accel_plugins.kernels.packed import PackedWeight, depth_multiple
-from sglang_accel_plugins.kernels.packed_steps import MOST_SHARED_ROWS
+from sglang_accel_plugins.kernels.packed_steps import UNSHARED_ROWS
 
 MAX_SHARED_TILES = 1024
 
@@ -50,7 +50,7 @@ class Tiled:
         """Whether counters and registers suffice, and the offsets of the sums fit 32 bits."""
         down, across = self.tiles(weight, rows)
         counted = self.splits == 1 or (
-            down * across <= MAX_SHARED_TILES and self.rows <= MOST_SHARED_ROWS
+            down * across <= MAX_SHARED_TILES and self.rows < UNSHARED_ROWS
         )
         return counted and rows * self.splits * weight.width < 1 << 31
 

@@ -202,8 +202,8 @@ def fused_kernel(
     total = total.permute(5, 0, 2, 4, 1, 3).reshape(TILE_ROWS, TILE_WIDTH)
     total = gl.convert_layout(total, gl.BlockedLayout([1, 4], [4, 8], [1, warps], [1, 0]))
     store_sum(
-        total,
-        (first_row, 0),
+        (total,),
+        ((first_row, 0),),
         out_ptr,
         bias_ptr,
         partial_ptr,

@@ -26,6 +26,12 @@ class Hopper(Tiled):
     registers: int
     """For each thread at launch. This decides how many programs share a processor."""
 
+    @property
+    def boxes(self) -> tuple[int, int]:
+        """The rows of input that one copy brings to the tile's first band, and to its second."""
+        upper = 1 << self.rows.bit_length() - 1
+        return (upper, self.rows - upper) if upper < self.rows else (max(upper // 2, 8), 0)
+
     def fits(self, weight: PackedWeight, rows: int) -> bool:
         return (
             weight.packing == 32
@@ -62,21 +68,19 @@ class Hopper(Tiled):
         (rows, depth), first = x.shape, columns.start
         steps, splits, partial = self.share(weight, rows, steps_at_once=2)
         scales = (partial, partial)  # Not read.
+        box, lower_box = self.boxes
         if weight.fp8_scales is not None:
-            assert 2 * rows >= self.rows
+            assert rows >= box
             x, row_scales = fp8_rows.parts(x)
             scales = (row_scales, weight.fp8_scales[first:])
-        swizzled = NVMMASharedLayout(128, 8 * x.element_size(), 2)
         height, groups = (
             self.depth * weight.bits // 32,
             triton.cdiv(self.depth, weight.kernel_group),
         )
         words, affine = weight.words[:, first:], weight.affine.view(torch.int32)[:, first:, 0]
         hopper_kernel[triton.cdiv(rows, self.rows), triton.cdiv(len(columns), self.width), splits](
-            # Not its own strides: with one row, the first can be anything.
-            TensorDescriptor(
-                x, [rows, depth], [depth, 1], [max(self.rows // 2, 8), self.depth], swizzled
-            ),
+            _in_boxes(x, box, self.depth),
+            _in_boxes(x, lower_box, self.depth) if lower_box else None,
             TensorDescriptor.from_tensor(words, [height, self.width], _PLAIN),
             TensorDescriptor.from_tensor(affine, [groups, self.width], _PLAIN),
             *scales,
@@ -120,6 +124,12 @@ class HopperWaves(Hopper):
             return super().launches(weight, rows)
         edge, halved = whole * self.width, replace(self, rows=self.rows // 2)
         return [(self, range(edge)), (halved, range(edge, weight.width))]
+
+
+def _in_boxes(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
+    swizzled = NVMMASharedLayout(128, 8 * x.element_size(), 2)
+    # Not its own strides: with one row, the first can be anything.
+    return TensorDescriptor(x, list(x.shape), [x.shape[1], 1], [rows, columns], swizzled)
 
 
 @functools.cache

@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Its name in Triton 3.6.
-MOST_SHARED_ROWS = 128
-"""A taller tile leaves no registers for adding up splits."""
-_MOST_SHARED_ROWS = gl.constexpr(MOST_SHARED_ROWS)
+UNSHARED_ROWS = 256
+"""So tall a tile leaves no registers for adding up splits."""
+_UNSHARED_ROWS = gl.constexpr(UNSHARED_ROWS)
 
 
 @gluon.jit
@@ -96,9 +96,48 @@ def _places(values: gl.tensor, span: gl.tuple, rows: gl.tensor, width: gl.tensor
 
 
 @gluon.jit
-def store_sum(
+def _added(like: gl.tensor, places: gl.tuple, partial_ptr: gl.tensor, size: gl.tensor) -> gl.tensor:
+    """The sum of what the splits have stored, in a fixed order."""
+    _, place, inside = places
+    total, splits = gl.zeros_like(like), gl.num_programs(2)
+    batch: gl.constexpr = max(1, 2048 * gl.num_warps() // total.numel)
+    for first in range(0, splits, batch):
+        for i in gl.static_range(batch):
+            share = partial_ptr + (first + i) * size + place
+            total += gl.load(share, inside & (first + i < splits), 0.0, cache_modifier=".cg")
+    return total
+
+
+@gluon.jit
+def _store_result(
     total: gl.tensor,
     span: gl.tuple,
+    places: gl.tuple,
+    out_ptr: gl.tensor,
+    bias_ptr: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    has_bias: gl.tensor,
+    GATED: gl.constexpr,
+) -> None:
+    column, place, inside = places
+    if has_bias:
+        total += gl.load(bias_ptr + column, column < width).to(gl.float32)
+    if GATED:
+        gate, up = total.reshape(total.shape[0], total.shape[1] // 2, 2).split()
+        result = (gate / (1 + gl.exp(-gate)) * up).to(out_ptr.dtype.element_ty)
+        if result.shape[0] >= 64:  # Else a thread would store only two or four bytes at a time.
+            result = gl.convert_layout(result, _store_layout(result.shape[1], gl.num_warps()))
+        _, half_place, half_inside = _places(result, span, rows, width // 16 * 8)
+        gl.store(out_ptr + half_place, result, half_inside)
+    else:
+        gl.store(out_ptr + place, total.to(out_ptr.dtype.element_ty), inside)
+
+
+@gluon.jit
+def store_sum(
+    totals: gl.tuple,
+    spans: gl.tuple,
     out_ptr: gl.tensor,
     bias_ptr: gl.tensor,
     partial_ptr: gl.tensor,
@@ -110,35 +149,32 @@ def store_sum(
 ) -> None:
     """Store this program's tile of the output. The grid is (rows, columns, splits of the depth).
 
-    `span` is the tile's first row, and how many rows of its upper half the lower one repeats.
-    Where several programs share a tile, each stores its part in fp32 and the last one to arrive
-    adds them up in a fixed order. So there is one launch, and results are repeatable.
+    A tile comes in bands of rows, the tallest first. A band's span is its first row, and how many
+    rows of its upper half the lower one repeats.
+
+    Where several programs share a tile, each stores its sum in fp32 and the last one to arrive
+    adds them up. So there is one launch, and results are repeatable.
     """
-    column, place, inside = _places(total, span, rows, width)
+    places: gl.tuple = ()
+    for i in gl.static_range(len(totals)):
+        places += (_places(totals[i], spans[i], rows, width),)
     splits = gl.num_programs(2)
     last = splits == 1
-    if total.shape[0] <= _MOST_SHARED_ROWS and splits > 1:
-        gl.store(partial_ptr + gl.program_id(2) * rows * width + place, total, inside)
+    if totals[0].shape[0] < _UNSHARED_ROWS and splits > 1:
+        for i in gl.static_range(len(totals)):
+            _, place, inside = places[i]
+            gl.store(partial_ptr + gl.program_id(2) * rows * width + place, totals[i], inside)
         barrier()
         arrivals_ptr += gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
         last = gl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1
         if last:
             gl.store(arrivals_ptr, 0)
-            total = gl.zeros_like(total)
-            batch: gl.constexpr = max(1, 2048 * gl.num_warps() // total.numel)
-            for first in range(0, splits, batch):
-                for i in gl.static_range(batch):
-                    part = partial_ptr + (first + i) * rows * width + place
-                    total += gl.load(part, inside & (first + i < splits), 0.0, cache_modifier=".cg")
+            added: gl.tuple = ()
+            for i in gl.static_range(len(totals)):
+                added += (_added(totals[i], places[i], partial_ptr, rows * width),)
+            totals = added
     if last:
-        if has_bias:
-            total += gl.load(bias_ptr + column, column < width).to(gl.float32)
-        if GATED:
-            gate, up = total.reshape(total.shape[0], total.shape[1] // 2, 2).split()
-            result = (gate / (1 + gl.exp(-gate)) * up).to(out_ptr.dtype.element_ty)
-            if result.shape[0] >= 64:  # Else a thread would store only two or four bytes at a time.
-                result = gl.convert_layout(result, _store_layout(result.shape[1], gl.num_warps()))
-            _, half_place, half_inside = _places(result, span, rows, width // 16 * 8)
-            gl.store(out_ptr + half_place, result, half_inside)
-        else:
-            gl.store(out_ptr + place, total.to(out_ptr.dtype.element_ty), inside)
+        for i in gl.static_range(len(totals)):
+            _store_result(
+                totals[i], spans[i], places[i], out_ptr, bias_ptr, rows, width, has_bias, GATED
+            )

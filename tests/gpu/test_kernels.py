@@ -8,7 +8,8 @@ import torch
 from sglang_accel_plugins.kernels import unpack
 from sglang_accel_plugins.kernels.fused import new_arrivals
 from sglang_accel_plugins.kernels.packed import dequantize
-from sglang_accel_plugins.products.packed_choices import UNPACK
+from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.products.packed_choices import ROWS, UNPACK
 from tests.support.every_kernel import check_every_kernel, offered, on_hopper, ours
 from tests.support.layers import mlp, packed_linear
 
@@ -38,7 +39,10 @@ def test_every_format(packing, bits, dtype):
 def test_gated_products(scheme, inner, dtype):
     gate_up, down = mlp(scheme, 1216, inner, dtype, "cuda")
     assert gate_up.fuse_gate(down)
-    assert check_every_kernel(gate_up.weight, (1, 3, 16, 31, 33, 130, 777)) >= {"fused", "unpack"}
+    assert check_every_kernel(gate_up.weight, (1, 3, 16, 31, 33, 130, 561, 777)) >= {
+        "fused",
+        "unpack",
+    }
 
 
 @pytest.mark.parametrize(
@@ -55,7 +59,7 @@ def test_gated_products(scheme, inner, dtype):
 )
 def test_odd_shapes_and_groups(scheme, outputs, inputs):
     linear, _ = packed_linear(scheme, outputs, inputs, torch.float16, "cuda")
-    assert len(check_every_kernel(linear.weight, (1, 3, 9, 32, 65, 1025))) >= 2
+    assert len(check_every_kernel(linear.weight, (1, 3, 9, 32, 41, 65, 1025))) >= 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -91,15 +95,20 @@ def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
     gate_up, down = mlp(scheme, 256, (processors // 4 + 9) * 64, torch.bfloat16, "cuda", in_fp8)
     assert not gated or gate_up.fuse_gate(down)
     weight = gate_up.weight
-    [waves] = [kernel for kernel in offered(weight)[1024] if kernel.name == "hopper-waves"]
-    check_every_kernel(weight, (777, 1024, 300), [waves])
-    heights = [[kernel.rows for kernel, _ in waves.launches(weight, n)] for n in (777, 1024, 300)]
-    assert heights == [[256, 128], [256, 128], [256]]
+    waves = [kernel for kernel in offered(weight)[1024] if kernel.name == "hopper-waves"]
+    assert [kernel.rows for kernel in waves] == [256, 288, 320]
+    for kernel in waves:
+        tall = kernel.rows
+        counts = (3 * tall + 9, 4 * tall, tall + 44)
+        check_every_kernel(weight, counts, [kernel])
+        heights = [[part.rows for part, _ in kernel.launches(weight, n)] for n in counts]
+        assert heights == [[tall, tall // 2], [tall, tall // 2], [tall]]
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])
 def test_tiles_that_end_past_the_last_row(in_fp8):
     """They move up, and repeat rows."""
     weight = packed_linear("gemlite-4-64", 512, 1024, torch.bfloat16, "cuda", in_fp8)[0].weight
-    counts = (9, 15, 17, 33, 63, 65, 127, 129, 191, 193, 255, 257, 385, 513)
-    assert check_every_kernel(weight, counts[7 * in_fp8 :]) >= ours("unpack")
+    counts = [edge + step for edge in ROWS[1:] for step in (-1, 1)]
+    counts = [rows for rows in counts if rows > MOST_16_BIT_ROWS or not in_fp8]
+    assert check_every_kernel(weight, counts) >= ours("unpack")

@@ -61,7 +61,7 @@ def test_empty_strided_and_misaligned_input():
 
 def test_graph_replay_and_torch_compile(linear):
     compiled = torch.compile(lambda x: linear.apply(x * 2, None), fullgraph=True, dynamic=True)
-    for rows in (2, 20, 600):
+    for rows in (2, 20, 40, 90, 150, 280, 600):
         x = random(rows, 1000)
         compiled(x)
         graph = torch.cuda.CUDAGraph()

@@ -108,21 +108,25 @@ def test_kernels_for_dynamic_inputs_compile(capability, codes):
 @pytest.mark.parametrize(
     ("bits", "kind", "x_bits"), [(4, "centered", 16), (8, "fp8", 16), (4, "plain", 8)]
 )
-def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bits):
+@pytest.mark.parametrize("lower", [0, 64])
+def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bits, lower):
     """ptxas adds such waits in silence, and one small change of the loop has made it do so."""
     swizzled, plain = NVMMASharedLayout(128, x_bits, 2), NVMMASharedLayout(0, 32, 2)
     constants = {"BITS": bits, "KIND": kind, "GROUP": 64, "GATED": bits == 4}
-    constants |= {"HEIGHT": 256, "STAGES": 4}
+    constants |= {"HEIGHT": 256 + lower, "STAGES": 4} | ({} if lower else {"lower_x": None})
     depth, x_type = 1024 // x_bits, {16: "bf16", 8: "fp8e4nv"}[x_bits]
     signature = {n: "*bf16" if n.endswith("_ptr") else "i32" for n in hopper_kernel.arg_names}
-    signature |= dict.fromkeys(constants, "constexpr") | {
-        "x": f"tensordesc<{x_type}[128, {depth}],{swizzled!r}>",
+    signature |= {
+        "x": f"tensordesc<{x_type}[{256 if lower else 128}, {depth}],{swizzled!r}>",
+        "lower_x": f"tensordesc<{x_type}[{lower}, {depth}],{swizzled!r}>",
         "words": f"tensordesc<i32[{depth * bits // 32}, 128],{plain!r}>",
         "affine": f"tensordesc<i32[{depth // 64}, 128],{plain!r}>",
         **dict.fromkeys(("partial_ptr", "row_scales_ptr", "column_scales_ptr"), "*fp32"),
         "arrivals_ptr": "*i32",
+        **dict.fromkeys(constants, "constexpr"),
     }
     source = GluonASTSource(hopper_kernel, signature, constants)
     options = {"num_warps": 8, "maxnreg": 168}
     code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["sass"]
-    assert (code.count("GMMA.64x256"), code.count("WARPGROUP.DEPBAR")) == (8, 3)
+    counts = [code.count(name) for name in ("GMMA.64x256", "GMMA.64x64x", "WARPGROUP.DEPBAR")]
+    assert counts == ([8, 8, 6] if lower else [8, 0, 3])

@@ -1,6 +1,7 @@
 """The kernels that the torchao plugin offers, and its tuning results on disk."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from sglang_accel_plugins import LinearLayer
+from sglang_accel_plugins.kernels.hopper import Hopper
 from sglang_accel_plugins.products.packed_bench import file_name
 from sglang_accel_plugins.products.packed_choices import choices
 from sglang_accel_plugins.products.plans import pick, read_plan, write_plan
@@ -40,3 +42,13 @@ def test_every_shape_has_kernels_that_its_gpu_can_run(shape, on_hopper):
     assert all(offered.values())
     names = {kernel.name for kernels in offered.values() for kernel in kernels}
     assert ("hopper" in names) == on_hopper
+
+
+def test_no_offered_tile_reads_past_the_last_row():
+    """That is slow in 16 bits, and in FP8 there are no scales for such rows."""
+    offered = choices(weight_of("int4wo-64", 6144, 4096), on_hopper=True)
+    for below, most in itertools.pairwise(rows for rows in offered if rows >= 8):
+        for kernel in offered[most]:
+            assert not isinstance(kernel, Hopper) or max(kernel.boxes) <= below + 1, (kernel, most)
+    boxes = {kernel.rows: kernel.boxes for kernel in offered[320] if isinstance(kernel, Hopper)}
+    assert (boxes[128], boxes[160], boxes[320]) == ((64, 0), (128, 32), (256, 64))
