@@ -1,7 +1,6 @@
 """`sglang-accel compare`, on the real engine."""
 
 import json
-import math
 import shlex
 import shutil
 import signal
@@ -10,55 +9,23 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-import torch
-import transformers
 
 from tests.support import fp8, models, reference
+from tests.support.comparing import FOUR_BITS, NO_RENDEZVOUS, SUGGESTED, compare, scored
 from tests.support.engines import ACCEL, TIMEOUT
 
 DRY = ("--device", "cpu")
-# Each run has a process group of its own, so they cannot share a rendezvous file.
-WARM = {"variables": {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""}, "warm": True}
-PARAGRAPHS = [models.TEXT[start:][:size].decode() for start, size in ((0, 200), (9000, 70))]
-PARAGRAPHS = [" ".join(text.split()) for text in PARAGRAPHS]
-
-
-def compare(host, folder, *arguments):
-    (folder / "own.txt").write_text("\r\n\r\n".join(PARAGRAPHS), encoding="utf-8-sig")
-    files = ("--text", folder / "own.txt", "--json", folder / "out.json")
-    outcome = host.accel("compare", *arguments, *DRY, *files, **WARM)
-    document = json.loads((folder / "out.json").read_text())
-    return outcome, document, {run["name"]: run for run in document["runs"]}
-
-
-@torch.no_grad()
-def scored(folder, model):
-    """The perplexity, and the likeliest token at each place."""
-    tokenizer, losses, likeliest = transformers.AutoTokenizer.from_pretrained(folder), [], []
-    for ids in map(torch.tensor, map(tokenizer.encode, PARAGRAPHS)):
-        logits = model(ids[None]).logits[0, :-1]
-        losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
-        likeliest.append(logits.argmax(-1))
-    return math.exp(torch.cat(losses).mean()), torch.cat(likeliest)
+WARM = {"variables": NO_RENDEZVOUS, "warm": True}
 
 
 def test_it_tries_what_applies_and_chooses(old_host, llama, tmp_path):
     outcome, document, runs = compare(old_host, tmp_path, llama, "--accuracy-budget", "50%")
-    four_bits = "--torchao-config gemlite-32-4-64"
-    assert {name: list(run["accel_plugins"]) for name, run in runs.items()} == {
-        "stock": [],
-        "--plugin flashinfer": ["flashinfer"],
-        four_bits: ["gemlite"],
-        f"{four_bits} --torchao-prefill fp8": ["gemlite"],
-        "--torchao-config int4wo-64": ["torchao"],
-        "--torchao-config int8wo": ["torchao"],
-        "--torchao-config fp8dq-per_row": ["torchao"],
-    }
+    assert {name: list(run["accel_plugins"]) for name, run in runs.items()} == SUGGESTED
     assert (document["format"], document["complete"]) == (1, True)
     assert document["versions"]["sglang"] == old_host.version
     assert "[7/7] --torchao-config fp8dq-per_row" in outcome.log
 
-    stock, packed = runs["stock"], runs[four_bits]
+    stock, packed = runs["stock"], runs[FOUR_BITS]
     (before, theirs), (after, ours) = (scored(llama, reference.load(llama, b)) for b in (None, 4))
     assert stock["accuracy"]["perplexity"] == pytest.approx(before, rel=1e-4)
     assert packed["accuracy"] == {
@@ -69,7 +36,7 @@ def test_it_tries_what_applies_and_chooses(old_host, llama, tmp_path):
     }
     assert packed["accuracy"]["top1_agreement"] < 0.9
     # The text is long enough for the FP8 prefill to have its part in the score.
-    assert runs[f"{four_bits} --torchao-prefill fp8"]["accuracy"] != packed["accuracy"]
+    assert runs[f"{FOUR_BITS} --torchao-prefill fp8"]["accuracy"] != packed["accuracy"]
 
     # Each of 294,912 weights goes from 4 bytes to half a byte, plus 8 bytes for each 64.
     assert stock["weight_bytes"] - packed["weight_bytes"] == 294_912 * (4 - 0.5 - 8 / 64)

@@ -170,9 +170,9 @@ class Host:
                 process.wait()
                 print(files[1].read_text(errors="replace")[-12000:])
 
-    def run(self, command, **settings):
+    def run(self, command, timeout=TIMEOUT, **settings):
         with self.start(command, **settings) as (process, read):
-            return Outcome(process.wait(TIMEOUT), *read())
+            return Outcome(process.wait(timeout), *read())
 
     def accel(self, *arguments, **settings):
         """Run `sglang-accel`, which has to set up its dry run by itself."""
