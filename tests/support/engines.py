@@ -73,6 +73,15 @@ def as_flags(keywords):
         )
 
 
+def reserve_port():
+    """A server can still bind it, but until this run ends, nobody gets it as "any free port"."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
+
+
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -190,9 +199,7 @@ class Host:
     @contextlib.contextmanager
     def serve(self, command, *, dry=True, **settings):
         """Yields a function that sends the server a request, and one that reads its log."""
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = reserve_port()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def send(route, body=None):
