@@ -83,8 +83,9 @@ def test_failures_are_rows_and_the_rest_go_on(new_host, llama, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
 def test_no_engine_is_left_behind(old_host, llama, tmp_path, number):
-
-    command = [*ACCEL, "compare", llama, *DRY, "--json", str(tmp_path / "out.json")]
+    # As in a terminal. Tests that a script starts in the background inherit an ignored SIGINT.
+    command = ["env", "--default-signal=INT", *ACCEL]
+    command += ["compare", llama, *DRY, "--json", str(tmp_path / "out.json")]
     command += ["--load-format", "dummy", "--variant", "--plugin gemlite", "--repeats", "20"]
     with old_host.start(command, dry=False, **WARM) as (process, read):
         deadline = time.monotonic() + TIMEOUT
