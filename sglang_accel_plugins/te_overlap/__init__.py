@@ -14,11 +14,14 @@ from sglang_accel_plugins import (
     Problem,
     Settings,
     hookimpl,
+    prefill,
 )
 from sglang_accel_plugins.requirements import device_problems
 from sglang_accel_plugins.te_overlap.install import te_problems
 
 _BACKENDS, _MIN_TOKENS = ("auto", "te", "torch"), 1024
+# A prefill is cut into up to four chunks, and the last may be short. Each has to stay in FP8.
+_MIN_TOKENS_IN_FP8 = 6 * prefill.MOST_16_BIT_ROWS
 
 
 @hookimpl
@@ -67,6 +70,11 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
         raise AccelError(
             f"No prefill would overlap: this engine's have up to {engine.most_tokens} tokens, and "
             f"--te-min-tokens is {min_tokens}. Lower it, or raise --chunked-prefill-size."
+        )
+    if prefill.in_fp8(settings) and min_tokens < _MIN_TOKENS_IN_FP8:
+        raise AccelError(
+            f"With {prefill.OPTION.flag} fp8, --te-min-tokens has to be {_MIN_TOKENS_IN_FP8} or "
+            f"more, not {min_tokens}. A smaller prefill's chunks could be too short for FP8."
         )
     if engine.deterministic:
         raise AccelError(

@@ -15,7 +15,6 @@ from tests.support.engines import CPU, from_disk, request
 from tests.support.setups import SETUPS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "combining.md").read_text()
-WITHOUT_CUDA = (Path(__file__).parents[1] / "support" / "without_cuda.py").read_text()
 # Many and short, since one value that tips over to the next FP8 number moves all that follow it.
 PROMPTS = models.prompts(*range(9, 25))
 GENERATE = ["generate", request(PROMPTS, new_tokens=2)]
@@ -39,7 +38,7 @@ class Trial:
     def __init__(self, column, new_folder):
         self.setup, self.new_folder = SETUPS[column], new_folder
         host = engines.find_host(TESTED_VERSIONS[list(SETUPS).index(column) % 2])
-        self.host = host.with_path(packages.add_host_change(new_folder(), WITHOUT_CUDA))
+        self.host = host.with_path(packages.add_host_change(new_folder(), packages.WITHOUT_CUDA))
         self.ranks = self.setup.keywords.get("tp_size", 1)
         self.folder = self.save(models.llama())
 

@@ -4,12 +4,13 @@ import pytest
 import transformers
 
 from sglang_accel_plugins.host import dry_run
-from tests.support import models, reference, schemes
+from tests.support import adapters, models, packages, reference, schemes
 from tests.support.engines import CPU, from_disk, request
 from tests.support.layers import decoded_int4_checkpoint
 
 SHORT = ["generate", request(models.prompts(128), new_tokens=1)]
 LONG = ["generate", request(models.prompts(129), new_tokens=1)]
+OVERLAP = {"plugin": "te-overlap", "tp_size": 2, "te_backend": "torch"}
 COUNTS = ("fp8_prefill", "fused_norms", "fused_activations")
 
 
@@ -26,10 +27,10 @@ def counts(result, plugin="gemlite"):
     return tuple(result["info"]["accel_plugins"][plugin][key] for key in COUNTS)
 
 
-def assert_in_fp8(answers, model):
+def assert_in_fp8(answers, model, ranks=1):
     """By the mean, since the last bit of a sum can send one input to its FP8 neighbour."""
     ours, in_16_bits = reference.engine_logprobs(answers), reference.logprobs(model, answers)
-    expected = reference.logprobs(reference.with_fp8_prefill(model), answers)
+    expected = reference.logprobs(reference.with_fp8_prefill(model, ranks), answers)
     assert (ours - expected).abs().mean() < 0.1 * (in_16_bits - expected).abs().mean()
 
 
@@ -70,12 +71,45 @@ def test_other_models(new_host, tmp_path, config, settings, expected):
     assert_in_fp8(result["answers"][0], reference.load(folder, bits=4))
 
 
+def test_two_ranks_with_and_without_overlap(old_host, llama):
+    """In the smallest prefill that overlaps, each chunk is still in FP8."""
+    overlapped = ["generate", request(models.prompts(768), new_tokens=1)]
+    step = engine(
+        llama, [LONG, overlapped], **OVERLAP, torchao_config="gemlite-4-64", te_min_tokens=768
+    )
+    [result], _ = old_host.script(step)
+    assert counts(result) == (8, 0, 0)
+    [state] = result["info"]["internal_states"]
+    assert state["accel_counters"]["te-overlap"]["prefills"] == 1
+    for answers in result["answers"]:
+        assert_in_fp8(answers, reference.load(llama, bits=4, ranks=2), ranks=2)
+
+
+def test_two_ranks_with_fused_norms(new_host, llama):
+    [result], _ = new_host.script(engine(llama, [LONG], torchao_config="gemlite-4-64", tp_size=2))
+    assert counts(result) == (8, 4, 2)
+    assert_in_fp8(result["answers"][0], reference.load(llama, bits=4, ranks=2), ranks=2)
+
+
+def test_lora(old_host, llama, tmp_path):
+    host = old_host.with_path(packages.add_host_change(tmp_path, packages.WITHOUT_CUDA))
+    adapt = adapters.save(models.llama(), tmp_path / "adapter")
+    lora = {"lora_paths": [f"own={tmp_path / 'adapter'}"], "lora_backend": "torch_native"}
+    calls = [["generate", LONG[1] | {"lora_path": ["own"]}]]
+    [result], _ = host.script(engine(llama, calls, torchao_config="gemlite-4-64", **lora))
+    assert counts(result) == (8, 0, 0)
+    assert_in_fp8(result["answers"][0], adapt(reference.load(llama, bits=4)))
+
+
 REFUSED = {
     "--torchao-prefill 'fp8' turns on no plugin": ("fp8",),
     "takes only fp8, not 'fp4'": ("FP4", "--torchao-config", "int4wo-64"),
     "at most 4 bits, and this model has none": ("fp8", "--torchao-config", "gemlite-8-64"),
     "use --torchao-config fp8dq-per_row": ("fp8", "--torchao-config", "int8wo"),
     "prefills have at most 128": ("fp8", "--plugin", "gemlite", "--chunked-prefill-size", "128"),
+    "--te-min-tokens has to be 768 or more": (
+        *("fp8", "--plugin", "gemlite", "--enable-te", "--tp", "2", "--te-min-tokens", "767"),
+    ),
 }
 
 

@@ -7,6 +7,8 @@ import torch
 import transformers
 from torchao.quantization import quant_primitives
 
+_SPLIT_BY_INPUT = ("o_proj", "down_proj")
+
 
 def hqq(weight, bits, group):
     """The weight after HQQ, with scales and offsets kept in the weight's own type."""
@@ -35,30 +37,33 @@ def load(folder, bits=None, group=64, ranks=1, dtype=torch.float32, device="cpu"
     model.requires_grad_(False)
     for name, module in model.named_modules():
         if bits and name.endswith("_proj") and ".experts." not in name:
-            for part in module.weight.chunk(ranks, dim=int(name.endswith(("o_proj", "down_proj")))):
+            for part in module.weight.chunk(ranks, dim=int(name.endswith(_SPLIT_BY_INPUT))):
                 part.copy_(hqq(part, bits, group))
     return model
 
 
-def with_fp8_prefill(model):
-    """Past 128 tokens, each projection rounds its input and its weight to FP8."""
+def with_fp8_prefill(model, ranks=1):
+    """Past 128 tokens, each rank rounds its part of a projection's input and weight to FP8."""
 
     def rounded(values, scale):
         return (values / scale).to(torch.float8_e4m3fn).float() * scale
 
-    def forward(linear, x):
-        weight = linear.weight.float()
-        if x.shape[-2] <= 128:
-            return torch.nn.functional.linear(x, linear.weight, linear.bias)
+    def product(x, weight):
         # For a weight, any power of two that brings it into range gives the same digits.
         scale = (weight.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
         weight = rounded((weight / scale).half().float(), 1) * scale
-        out = rounded(x.float(), x.float().abs().amax(-1, keepdim=True) / 448) @ weight.T
+        return rounded(x, x.abs().amax(-1, keepdim=True) / 448) @ weight.T
+
+    def forward(linear, parts, x):
+        if x.shape[-2] <= 128:
+            return torch.nn.functional.linear(x, linear.weight, linear.bias)
+        out = sum(map(product, x.float().chunk(parts, -1), linear.weight.float().chunk(parts, -1)))
         return (out if linear.bias is None else out + linear.bias).to(x.dtype)
 
     for name, module in model.named_modules():
         if name.endswith("_proj"):
-            module.forward = functools.partial(forward, module)
+            parts = ranks if name.endswith(_SPLIT_BY_INPUT) else 1
+            module.forward = functools.partial(forward, module, parts)
     return model
 
 
