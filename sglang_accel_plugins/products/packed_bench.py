@@ -54,13 +54,14 @@ class PackedBench(Bench[PackedKernel]):
     def calls(self, kernel: PackedKernel, rows: int) -> Sequence[Callable[[], object]]:
         x = self._input(rows)
 
-        def call(weight: PackedWeight) -> None:
-            # As in a model, a small kernel comes between. Else each would start in the last one's
-            # tail, and spread over the processors in another way.
-            self._arrivals.zero_()
-            kernel(x, weight, None, self._arrivals)
+        def call(turn: int) -> None:
+            # In a model, some products follow a small kernel. Others start in the tail of another
+            # product, and spread over the processors less evenly. A plan has to suit both.
+            if turn % 2 == 0:
+                self._arrivals.zero_()
+            kernel(x, self._copies[turn], None, self._arrivals)
 
-        return [functools.partial(call, copy) for copy in self._copies]
+        return [functools.partial(call, turn) for turn in range(len(self._copies))]
 
     def adopt(self, plan: Plan[PackedKernel]) -> None:
         PLANS[Shape.of(self._weight)] = plan

@@ -4,6 +4,7 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from statistics import median
 from typing import Any, Generic
 
 import torch
@@ -59,8 +60,8 @@ class Bench(ABC, Generic[Kernel]):
     def tune(self) -> Plan[Kernel]:
         timer = GraphTimer()
 
-        def microseconds(kernel: Kernel, rows: int, repeats: int) -> float:
-            return timer.median(self.calls(kernel, rows), repeats)
+        def times(kernel: Kernel, rows: int, repeats: int) -> list[float]:
+            return timer.samples(self.calls(kernel, rows), repeats)
 
         plan = {}
         for rows, kernels in self.choices.items():
@@ -70,8 +71,9 @@ class Bench(ABC, Generic[Kernel]):
                     f"No kernel multiplies {self.name} correctly at {rows} rows. "
                     "The warnings above say why."
                 )
-            finalists = sorted(right, key=lambda kernel: microseconds(kernel, rows, 2))[:3]
-            plan[rows] = min(finalists, key=lambda kernel: microseconds(kernel, rows, 9))
+            # Other work on the GPU only ever adds time, and must not knock a kernel out.
+            finalists = sorted(right, key=lambda kernel: min(times(kernel, rows, 2)))[:3]
+            plan[rows] = min(finalists, key=lambda kernel: median(times(kernel, rows, 9)))
         return plan
 
     def passes(self, kernel: Kernel, rows: int) -> bool | None:
