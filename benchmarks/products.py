@@ -1,10 +1,12 @@
 """Time 4-bit products from 1 to 8,192 rows: python benchmarks/products.py FILE.json
 
 Ours is what the engine would run. Gate and up include their activation, in every library.
-FILE is written after each layer, and plot_products.py draws it.
+Each layer has a process. They compile side by side, which takes minutes, and then time one after
+the other. FILE is written after each layer, and plot_products.py draws it.
 """
 
 import functools
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -76,18 +78,25 @@ def input_of(way, layer, rows, inputs):
     return row_steps.quantize(x) if quantized else x
 
 
-def measure(layer, outputs, inputs):
-    """Microseconds for each way, at each of ROWS. They take turns, since the GPU's clock drifts."""
-    weight, timer = torch.randn(outputs, inputs, device="cuda") / inputs**0.5, GraphTimer()
+def prepare(layer, outputs, inputs):
+    """The products of each way, with all their kernels compiled."""
+    weight = torch.randn(outputs, inputs, device="cuda") / inputs**0.5
     count = max(4, copies_to_outgrow_cache(weight.numel() // 2))
     products = {way: make(weight.to(dtype_of(way)), count, layer) for way, make in WAYS.items()}
-    times = {way: [] for way in WAYS}
+    for way, rows in itertools.product(("Humming", "gemlite"), ROWS):
+        products[way][0](input_of(way, layer, rows, inputs))
+    return products
+
+
+def measure(layer, products, inputs):
+    """Microseconds for each way, at each of ROWS. They take turns, since the GPU's clock drifts."""
+    times, timer = {way: [] for way in WAYS}, GraphTimer()
     for rows in ROWS:
         samples = {way: [] for way in WAYS}
         for way in TURNS:
             slow = times[way] and times[way][-1] > SLOW_US
             x = input_of(way, layer, rows, inputs)
-            calls = [functools.partial(f, x) for f in products[way][: 1 if slow else count]]
+            calls = [functools.partial(f, x) for f in products[way][: 1 if slow else None]]
             calls[0]()
             samples[way].append(timer.median(calls, 1 if rows > 512 else 3))
         for way, own in samples.items():
@@ -96,20 +105,21 @@ def measure(layer, outputs, inputs):
 
 
 @torch.no_grad()
-def compile_others_for(shape):
-    weight = torch.randn(shape, dtype=torch.float16, device="cuda")
-    for [product] in (others.humming(weight, 1), others.gemlite(weight, 1)):
-        for rows in ROWS:
-            product(weight.new_zeros(rows, shape[1]))
+def in_its_turn(all_ready, gpu, work):
+    model, layer, shape = work
+    try:
+        products = prepare(layer, *shape)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    finally:
+        all_ready.wait()
+    with gpu:
+        times = measure(layer, products, shape[1])
+        del products
+        torch.cuda.empty_cache()
+    return {"model": model, "layer": layer, "shape": shape, "us": times}
 
 
-def compile_others():
-    """Humming and gemlite compile for about a minute for each shape, and keep that on disk."""
-    with multiprocessing.get_context("spawn").Pool(len(WORK)) as pool:
-        pool.map(compile_others_for, [shape for *_, shape in WORK])
-
-
-@torch.no_grad()
 def main(file):
     gpu = torch.cuda.get_device_properties(0)
     result = {
@@ -121,14 +131,16 @@ def main(file):
         "rows": ROWS,
         "layers": [],
     }
-    for model, layer, shape in tqdm(WORK):
-        times = measure(layer, *shape)
-        result["layers"].append({"model": model, "layer": layer, "shape": shape, "us": times})
-        Path(file).write_text(json.dumps(result) + "\n")
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as shared, context.Pool(len(WORK)) as pool:
+        task = functools.partial(in_its_turn, shared.Barrier(len(WORK)), shared.Lock())
+        for done in tqdm(pool.imap_unordered(task, WORK), total=len(WORK)):
+            result["layers"].append(done)
+            result["layers"].sort(key=lambda d: WORK.index((d["model"], d["layer"], d["shape"])))
+            Path(file).write_text(json.dumps(result) + "\n")
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    compile_others()
     main(sys.argv[1])
