@@ -119,12 +119,15 @@ def test_ranks_write_and_read_at_once(cache):
     assert len(list(cache.folder.iterdir())) == 1
 
 
-def test_shipped_table():
+@pytest.mark.parametrize(
+    ("name", "gpu"), [("h100", "NVIDIA H100 80GB HBM3"), ("h200", "NVIDIA H200")]
+)
+def test_shipped_table(name, gpu):
     def shipped(gpu, weight):
         return shipped_plan(gpu, Shape.of(weight), choices(weight, on_hopper=True))
 
-    file = resources.files("sglang_accel_plugins.products") / "tables" / "h100.json"
-    table, gpu = json.loads(file.read_text()), "NVIDIA H100 80GB HBM3"
+    file = resources.files("sglang_accel_plugins.products") / "tables" / f"{name}.json"
+    table = json.loads(file.read_text())
     assert table["gpu"] == gpu
     assert "28672x4096-32-4-64-gated-prefill" in table["plans"]
     for shape, plan in table["plans"].items():
