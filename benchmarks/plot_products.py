@@ -64,26 +64,39 @@ def draw(run, file):
     figure.savefig(file, metadata={"Date": None, "Creator": None})
 
 
-def summarize(run):
-    """The first model's whole layer, and the worst cases of that and of any one product."""
-    products, rows = [layer["us"] for layer in run["layers"]], run["rows"]
-    whole = {
-        way: [sum(product[way][at] for product in products[:4]) for at in range(len(rows))]
+def whole_layer(products):
+    return {
+        way: [sum(times) for times in zip(*(product[way] for product in products), strict=True)]
         for way in products[0]
     }
-    print("| Rows |", " | ".join(whole), "|")
-    print("|--:|" + "--:|" * len(whole))
+
+
+def summarize(run):
+    """The first model's whole layer, and each model's worst cases."""
+    models, rows = {}, run["rows"]
+    for layer in run["layers"]:
+        models.setdefault(layer["model"], []).append(layer["us"])
+    first = whole_layer(next(iter(models.values())))
+    print("| Rows |", " | ".join(first), "|")
+    print("|--:|" + "--:|" * len(first))
     for count in TABLE_ROWS:
-        times = (own[rows.index(count)] for own in whole.values())
+        times = (own[rows.index(count)] for own in first.values())
         print(f"| {count:,} |", " | ".join(f"{time:,.0f}" for time in times), "|")
     neighbours = [at for at, (a, b) in enumerate(itertools.pairwise(rows)) if b == a + 1]
-    for (label, parts), way in itertools.product(
-        [("layer", [whole]), ("product", products)], whole
-    ):
-        pairs = [(part[way], part["fp16"]) for part in parts]
-        step = max(own[at + 1] / own[at] for own, _ in pairs for at in neighbours)
-        worst = max(a / b for own, fp16 in pairs for a, b in zip(own, fp16, strict=True))
-        print(f"{label}, {way}: one more row costs at most {step:.2f}x, at worst {worst:.2f}x fp16")
+
+    def step(times, way):
+        return max(times[way][at + 1] / times[way][at] for at in neighbours)
+
+    def over_fp16(times, way):
+        return max(a / b for a, b in zip(times[way], times["fp16"], strict=True))
+
+    for title, worst in {"Cost of one more row": step, "Time over fp16's": over_fp16}.items():
+        print(f"\n| {title} |", " | ".join(first), "|")
+        print("|---|" + "--:|" * len(first))
+        for model, products in models.items():
+            whole = whole_layer(products)
+            pairs = ((worst(whole, way), max(worst(p, way) for p in products)) for way in first)
+            print(f"| {model} |", " | ".join(f"{a:.2f} ({b:.2f})" for a, b in pairs), "|")
 
 
 if __name__ == "__main__":
