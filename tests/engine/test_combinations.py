@@ -30,7 +30,7 @@ def cells(heading):
         (row, column, cell)
         for row, *own in rows
         for column, cell in zip(columns, own, strict=True)
-        if cell and cell != "untested"
+        if cell
     ]
 
 
