@@ -1,9 +1,11 @@
 """Give every shape of a model a proven plan, before the server is ready."""
 
 import functools
+import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from statistics import median
 from typing import Any, Generic
 
@@ -18,6 +20,8 @@ from sglang_accel_plugins.tuning_cache import TuningCache
 from sglang_accel_plugins.versions import installed_versions
 
 logger = logging.getLogger(__name__)
+
+_PATIENCE = timedelta(hours=1)  # A rank that fails ends the whole engine anyway.
 
 
 class NotAtThisSize(Exception):
@@ -98,20 +102,21 @@ def warm_up(
 ) -> dict[str, Any]:
     """Take each plan from the cache, else a shipped one, else tune. Returns keys for the report.
 
-    Benches are made one at a time, since each holds a large input.
+    All ranks use one plan for a shape. Benches are made one at a time, since each holds a large
+    input.
     """
     gpu, versions = torch.cuda.get_device_name(), installed_versions(*libraries)
     cache = TuningCache(environment.cache_dir() / plugin, gpu, versions)
     plans, stored = {}, []
     for new_bench in tqdm(benches, desc="Preparing kernels", delay=2):
         bench = new_bench()
-        read = functools.partial(read_plan, choices=bench.choices)
-        plan = None if environment.retune() else cache.get(bench.file, read) or bench.shipped
-        if plan is None or not bench.proves(plan):
-            plan = bench.tune()
-            if not bench.proves(plan):
-                raise AccelError(f"The kernels for {bench.name} are wrong at other row counts.")
-            stored.append(cache.put(bench.file, write_plan(plan)))
+        key = f"{plugin}/{cache.folder.name}/{bench.file}"
+        chosen, is_own = _decided_once(key, functools.partial(_choose, bench, cache))
+        plan = read_plan(chosen["plan"], bench.choices)
+        if not is_own and not bench.proves(plan):
+            raise AccelError(f"Another rank's kernels for {bench.name} are wrong on this GPU.")
+        if chosen["tuned"]:  # By every rank, since nodes may not share their cache.
+            stored.append(cache.put(bench.file, chosen["plan"]))
         bench.adopt(plan)
         plans[bench.name] = plan
         del bench
@@ -124,3 +129,28 @@ def warm_up(
         "cache": str(cache.folder),
         "kernels": {name: write_plan(plan) for name, plan in plans.items()},
     }
+
+
+def _choose(bench: Bench[Any], cache: TuningCache) -> dict[str, Any]:
+    read = functools.partial(read_plan, choices=bench.choices)
+    plan = None if environment.retune() else cache.get(bench.file, read) or bench.shipped
+    if plan is not None and bench.proves(plan):
+        return {"plan": write_plan(plan), "tuned": False}
+    if not bench.proves(plan := bench.tune()):
+        raise AccelError(f"The kernels for {bench.name} are wrong at other row counts.")
+    return {"plan": write_plan(plan), "tuned": True}
+
+
+def _decided_once(key: str, decide: Callable[[], Any]) -> tuple[Any, bool]:
+    """The answer of the first rank that gets here, and whether that was this one.
+
+    Ranks with different plans would allocate differently, which NCCL's symmetric memory forbids.
+    They talk through the store, so they need not have the same shapes.
+    """
+    if (world := torch.distributed.group.WORLD) is None:
+        return decide(), True
+    store, key = world.get_group_store(), f"sglang_accel/plans/{key}"
+    if is_first := store.add(f"{key}/ranks", 1) == 1:
+        store.set(key, json.dumps(decide()))
+    store.wait([key], _PATIENCE)
+    return json.loads(store.get(key)), is_first

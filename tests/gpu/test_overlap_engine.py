@@ -16,14 +16,6 @@ pytestmark = pytest.mark.parametrize(
         pytest.param(False, marks=pytest.mark.gpus, id="several GPUs"),
     ],
 )
-SHARE_ONE_GPU = """
-def change():
-    import contextlib, os
-    from sglang.srt.entrypoints import engine
-
-    engine.maybe_reindex_device_id = lambda gpu_id: contextlib.nullcontext(0)
-    os.environ["NCCL_HOSTID"] = str(os.getpid())
-"""
 # The prefills that each makes overlap. 1,000 tokens do, since their CUDA graph is that of 1,024.
 BATCHES = {(50,): 0, (1000,): 1, (1024,): 1, (1025,): 1, (1536 + 400,): 1}
 
@@ -35,10 +27,11 @@ def check(host, folder, shared, backend, weights, **settings):
     engine |= {"tp_size": 2, "enable_te": True, "te_backend": backend, "chunked_prefill_size": 1536}
     variables = {}
     if shared:
-        host = host.with_path(packages.add_host_change(folder, SHARE_ONE_GPU))
+        host = host.with_path(packages.add_host_change(folder, one_gpu.SHARE_ONE_GPU))
         engine["disable_custom_all_reduce"] = True
-        variables = one_gpu.VARIABLES | {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
-        variables |= one_gpu.variables_for_te() if backend == "te" else {}
+        variables = one_gpu.ENGINE_VARIABLES | (
+            one_gpu.variables_for_te() if backend == "te" else {}
+        )
     calls = [["generate", request(models.prompts(*batch), 4)] for batch in BATCHES]
     step = {"engine": engine | settings, "calls": calls}
     results, outcome = host.script(step, dry=False, variables=variables)

@@ -13,6 +13,15 @@ VARIABLES = {
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
 }
+ENGINE_VARIABLES = VARIABLES | {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
+SHARE_ONE_GPU = """
+def change():
+    import contextlib, os
+    from sglang.srt.entrypoints import engine
+
+    engine.maybe_reindex_device_id = lambda gpu_id: contextlib.nullcontext(0)
+    os.environ["NCCL_HOSTID"] = str(os.getpid())
+"""
 _PEERS = "int cudaDeviceCanAccessPeer(int *can, int device, int peer) { *can = 1; return 0; }"
 
 
