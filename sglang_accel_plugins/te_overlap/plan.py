@@ -64,14 +64,20 @@ def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
         causes = "; ".join(f"{label}: {fault}" for label, fault in dropped.items())
         raise AccelError(f"--te-backend {backend} failed its self-check. {causes}")
 
-    by_span = {}
+    by_span, slower = {}, []
     for span in spans:
-        rivals = [*right, None] if backend == "auto" else right
-        ends = sorted(set(span)) if len(rivals) > 1 else []
-        times = {way: [_seconds(way, ranks, check, tokens) for tokens in ends] for way in rivals}
-        by_span[span] = fastest(times)
+        ends = sorted(set(span))
+        times = {w: [_seconds(w, ranks, check, tokens) for tokens in ends] for w in [*right, None]}
+        # A backend that was named is used, however it compares with the host.
+        rivals = {way: seconds for way, seconds in times.items() if way or backend == "auto"}
+        by_span[span] = way = fastest(rivals)
+        slower += [
+            f"{own * 1e3:.2f} ms against {hosts * 1e3:.2f} at {tokens} tokens"
+            for tokens, own, hosts in zip(ends, times[way], times[None], strict=True)
+            if own > hosts
+        ]
     # Only chunks need no memory that was set aside for a size.
-    beyond = fastest({w: seconds for w, seconds in times.items() if not w or type(w) is Chunked})
+    beyond = fastest({w: seconds for w, seconds in rivals.items() if not w or type(w) is Chunked})
 
     plan = Plan(model, by_span, beyond, dropped)
     for way in right:
@@ -80,7 +86,7 @@ def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
     if model.group.rank() == 0:
-        _explain(plan.details, backend)
+        _explain(plan.details, backend, slower)
     return plan
 
 
@@ -117,7 +123,7 @@ def _seconds(way: Chunked | None, ranks: Ranks, check: SelfCheck, tokens: int) -
     return float(max(ranks.exchange(check.seconds(way, tokens))))
 
 
-def _explain(details: Mapping[str, Any], backend: str) -> None:
+def _explain(details: Mapping[str, Any], backend: str, slower: Sequence[str]) -> None:
     for label, fault in details["not_used"].items():
         logger.warning("te-overlap does not use %s: %s", label, fault)
     tokens = details["tokens"]
@@ -126,4 +132,11 @@ def _explain(details: Mapping[str, Any], backend: str) -> None:
         logger.warning(
             "te-overlap is off for prefills of %s tokens, where SGLang's own path was faster.",
             ", ".join(off),
+        )
+    if slower:
+        logger.warning(
+            "--te-backend %s is used, but the self-check timed it as slower than SGLang's own "
+            "path: %s. With --te-backend auto, such sizes are left to SGLang.",
+            backend,
+            "; ".join(slower),
         )

@@ -1,5 +1,7 @@
 """The te-overlap plugin in the real engine at TP 2, over gloo."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -159,8 +161,18 @@ def change():
 """
 
 
-def test_auto_overlaps_only_where_it_wins(old_host, llama, tmp_path):
+def test_a_named_backend_warns_where_it_loses(old_host, llama, tmp_path):
+    slowed = old_host.with_path(packages.add_host_change(tmp_path, SLOW))
+    (result,), outcome = slowed.script({"engine": engine(llama, log_level="warning")})
+    assert "chunks" in result["info"]["accel_plugins"]["te-overlap"]["tokens"]["33-64"]
+    [warning] = [line for line in outcome.log.splitlines() if "timed it as slower" in line]
+    figures = re.findall(r"([\d.]+) ms against ([\d.]+) at (\d+) tokens", warning)
+    assert all(float(own) > float(hosts) for own, hosts, _ in figures)
+    assert {"33", "64"} <= {tokens for *_, tokens in figures}
+    assert "at 128 tokens" not in warning
 
+
+def test_auto_overlaps_only_where_it_wins(old_host, llama, tmp_path):
     slowed = old_host.with_path(packages.add_host_change(tmp_path, SLOW))
     calls = [generate(50), COUNT, generate(120), COUNT]
     settings = engine(llama, te_backend="auto", log_level="warning")
