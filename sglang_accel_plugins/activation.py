@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
@@ -95,6 +95,16 @@ class Activation:
         for plugin in self._takers(kind):
             self._left[plugin.name][reason] += 1
 
+    def keep_linears(self, used: Collection[LinearImplementation]) -> None:
+        """Forget the others, and so free their memory."""
+        kept = set(map(id, used))
+        for taken in self._taken.values():
+            taken[:] = [
+                each
+                for each in taken
+                if id(each) in kept or not isinstance(each, LinearImplementation)
+            ]
+
     def check_each_took_some(self, *kinds: type[Layer]) -> None:
         for plugin in self._takers(*kinds):
             self._check_took_some(plugin.name)
@@ -151,11 +161,14 @@ class Activation:
         report: Report = {}
         for name, taken in self._taken.items():
             plans = [plan for plan in taken if isinstance(plan, OverlapPlan)]
+            linears = [layer for layer in taken if isinstance(layer, LinearImplementation)]
+            held = sum(linear.stored_bytes for linear in linears)
             report[name] = {
                 "backend": "+".join(sorted({layer.backend for layer in taken})) or "none",
                 **self._details[name],
                 **{key: value for plan in plans for key, value in plan.details.items()},
                 "layers": sum(layer.layers for layer in taken),
+                **({"weight_bytes": held} if linears or name == self.serves_checkpoint else {}),
                 "left_alone": dict(self._left[name]),
                 "notes": dict(Counter(layer.note for layer in taken if layer.note)),
             }

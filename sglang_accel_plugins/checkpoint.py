@@ -42,8 +42,12 @@ class ModelFiles:
 
     model: str
     revision: str | None = None
-    known: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    known: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
     """Content that stands in for a file's, since the host has read or overridden it."""
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.exists(self.model)
 
     def label(self, name: str) -> str:
         return os.path.join(self.model, name)
@@ -69,7 +73,7 @@ class ModelFiles:
         return content
 
     def _find(self, name: str) -> Path | None:
-        if os.path.exists(self.model):
+        if self.is_local:
             path = Path(self.model, name)
             return path if os.path.lexists(path) else None
         try:
@@ -80,3 +84,13 @@ class ModelFiles:
             return Path(hf_hub_download(self.model, name, revision=self.revision))
         except (errors.EntryNotFoundError, errors.HFValidationError):
             return None
+
+
+def is_downloaded(model: str, name: str) -> bool:
+    """Whether a file of a model's main branch is in the Hub's cache. This sends no request."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        return isinstance(try_to_load_from_cache(model, name), str)
+    except errors.HFValidationError:
+        return False

@@ -110,7 +110,7 @@ def accel_stored_linear(
 def accel_weights(
     files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterable[tuple[str, torch.Tensor | EncodedWeight]] | None:
-    """For a checkpoint that `needs_plugin`: its named tensors, as a 16-bit one would name them."""
+    """For a format that the host has no layers for: its tensors, under a 16-bit model's names."""
 
 
 @hookspec

@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 _SHARDS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
+def shard_names(layer: str, count: int) -> tuple[str, ...]:
+    parent, dot, own = layer.rpartition(".")
+    known = _SHARDS.get(own, ())
+    return tuple(parent + dot + name for name in (known if len(known) == count else (own,) * count))
+
+
 @dataclass(frozen=True)
 class LinearLayer:
     """This rank's part of a linear layer, before it has weights."""
@@ -31,10 +37,7 @@ class LinearLayer:
     @property
     def shard_names(self) -> tuple[str, ...]:
         """What most checkpoints call each shard."""
-        parent, dot, own = self.name.rpartition(".")
-        known = _SHARDS.get(own, ())
-        names = known if len(known) == len(self.shards) else (own,) * len(self.shards)
-        return tuple(parent + dot + name for name in names)
+        return shard_names(self.name, len(self.shards))
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,8 @@ class LinearImplementation(Implementation, ABC):
     """Holds one linear layer's weights, and computes its product."""
 
     stored_bytes: int = 0
+    bytes_in_dtype: int = 0
+    """Those of `stored_bytes` that have the layer's type, which a dry run widens to fp32."""
     scratch_bytes: int = 0
     """Memory that a product needs for a moment. The host keeps it out of the KV cache."""
     mixes_rows: bool = False

@@ -6,9 +6,17 @@ from typing import Any
 
 Report = dict[str, dict[str, Any]]
 _COUNTS = {
-    *("layers", "norms", "activations"),
+    *("layers", "norms", "activations", "weight_bytes"),
     *("fp8_prefill", "fused_norms", "fused_activations", "kv_scales", "decoded"),
 }
+
+
+def add_shares(report: Report, model_bytes: int) -> Report:
+    """For each plugin that holds weights: what part of the model's bytes those are."""
+    for entry in report.values():
+        if "weight_bytes" in entry:
+            entry["weight_share"] = round(entry["weight_bytes"] / model_bytes, 4)
+    return report
 
 
 def join_stages(stages: Sequence[Report]) -> Report:

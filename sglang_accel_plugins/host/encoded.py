@@ -4,6 +4,7 @@ To the host the model is a 16-bit one, and each such weight is a tensor that dec
 is used. So whatever layer the plugin does not serve still gets the right values.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host.intake import Cut, Intake, Shard
+from sglang_accel_plugins.host.finite import check_finite
+from sglang_accel_plugins.host.intake import Cut, Intake
+from sglang_accel_plugins.host.origins import origin_of
 from sglang_accel_plugins.layer_types import EncodedWeight, StoredMatrix
 
 
@@ -48,18 +51,21 @@ class EncodedIntake(Intake):
                 "config names."
             )
 
-    def _take(self, shard: Shard, matrix: StoredMatrix, loaded: torch.Tensor, cut: Cut) -> None:
+    def _take(self, matrix: StoredMatrix, loaded: torch.Tensor, cut: Cut) -> None:
+        shared = {id(kept): kept for kept in (self.module, self.host_loader)}
+        (copy.deepcopy(self, shared) if self._is_trial else self)._store(matrix, loaded, cut)
+
+    def _store(self, matrix: StoredMatrix, loaded: torch.Tensor, cut: Cut) -> None:
         runs = matrix.runs()
         if isinstance(loaded, EncodedTensor) and not any(s in self._unquantized for s, _ in runs):
             self._implementation.load_encoded(matrix, loaded.weight)
             self.is_quantized |= bool(runs)  # A rank may hold nothing but padding.
         else:
             values = cut(self._layer.dtype)
-            if not values.isfinite().all():
-                raise AccelError(f"{matrix.name} holds NaN or infinite values as {values.dtype}.")
+            check_finite(matrix.name, values, origin_of(loaded))
             for start, stop in runs:
                 self._take_plain(matrix, start, values[start:stop])
-        if not self._missing.any():
+        if self.serving or not self._missing.any():
             self._implementation.complete()
 
     def _take_plain(self, matrix: StoredMatrix, start: int, values: torch.Tensor) -> None:

@@ -34,6 +34,14 @@ def running(flags: Sequence[str]) -> Iterator[Any]:
         engine.shutdown()
 
 
+def serve(flags: Sequence[str]) -> None:
+    load_plugins()
+    from sglang.cli.main import main
+
+    sys.argv = ["sglang", "serve", *flags]
+    main()
+
+
 def one_batch(flags: Sequence[str]) -> None:
     """Run SGLang's one-batch benchmark, which loads no plugins and ignores a rank's failure."""
     load_plugins()

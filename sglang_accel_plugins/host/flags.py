@@ -65,7 +65,11 @@ class _Extend(argparse._StoreAction):
 
 def _add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
     result = original(parser)
-    plugins = manager.installed()
+    add_ours(parser, manager.installed())
+    return result
+
+
+def add_ours(parser: argparse.ArgumentParser, plugins: manager.Manager) -> None:
     group = parser.add_argument_group("sglang-accel-plugins")
     for flag, effect in (("--plugin", "on"), ("--no-plugin", "off")):
         text = f"Turn plugins {effect}. Repeat it or use commas: {','.join(plugins.names)}."
@@ -73,7 +77,6 @@ def _add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) ->
     for option in plugins.options:
         kind: Any = {"action": "store_true"} if option.type is bool else {"type": option.type}
         group.add_argument(option.flag, help=option.help.replace("%", "%%"), **kind)
-    return result
 
 
 def _read_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:

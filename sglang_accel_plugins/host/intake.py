@@ -8,39 +8,19 @@ The tensors decide what is quantized: a weight that comes in 16 bits stays so, w
 host has recognised its name among the exclusions.
 """
 
-import copy
-import functools
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
-from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host.inert import Inert
-from sglang_accel_plugins.host.staging import ONE_AT_A_TIME, load_into
+from sglang_accel_plugins.host.staging import load_into, no_weight, receiving
 from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear, StoredMatrix
 
 Shard = tuple[Hashable, ...]  # What the model tells the loader besides the tensor.
 Cut = Callable[[torch.dtype], torch.Tensor]
 """Gives the layer's whole matrix in a type, with one tensor's values in their places."""
-
-
-def refuse_quantized(name: str, weight: Any) -> None:
-    """Guard a 16-bit layer. The host's loader would cast FP8 values and drop their scale."""
-    if (host_loader := getattr(weight, "weight_loader", None)) is None:
-        return
-
-    @functools.wraps(host_loader)
-    def load(parameter: Any, loaded: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        if loaded.element_size() < 2:
-            raise AccelError(
-                f"The checkpoint holds {name}.weight as {loaded.dtype}, but the layer is 16-bit. "
-                "Check whether the checkpoint's config excludes it by mistake."
-            )
-        return host_loader(parameter, loaded, *arguments, **keywords)
-
-    weight.weight_loader = load
 
 
 class Intake(ABC):
@@ -53,10 +33,11 @@ class Intake(ABC):
         implementation: StoredLinear,
         unquantized: dict[int, torch.Tensor],
     ) -> None:
-        self._module, self._layer, self._implementation = module, layer, implementation
+        self.module, self._layer, self._implementation = module, layer, implementation
         self._unquantized = unquantized
-        self.serving = self.is_quantized = False
-        self._missing = torch.ones(layer.outputs, dtype=torch.bool, device="cpu")
+        self.serving = self.is_quantized = self._is_trial = False
+        self._needed = torch.ones(layer.outputs, dtype=torch.bool, device="cpu")
+        self._missing = self._needed
         self.host_loader, module.weight.weight_loader = module.weight.weight_loader, self._weight
 
     @abstractmethod
@@ -64,24 +45,29 @@ class Intake(ABC):
         """Asked first, since the host's loader fails obscurely on packed values."""
 
     @abstractmethod
-    def _take(self, shard: Shard, matrix: StoredMatrix, loaded: torch.Tensor, cut: Cut) -> None:
-        """Take a weight. `_missing` does not have its outputs any more."""
+    def _take(self, matrix: StoredMatrix, loaded: torch.Tensor, cut: Cut) -> None:
+        """Take a weight, or in a trial only check it. `_missing` has lost its outputs."""
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        kept, self._missing, self._is_trial = self._missing, self._needed, True
+        try:
+            yield
+        finally:
+            self._missing, self._is_trial = kept, False
 
     def do_without(self, first_output: int) -> None:
         """For the last shards of a layer, where a checkpoint may leave them out."""
-        self._missing[first_output:] = False
+        self._needed[first_output:] = False
 
     def remove_scales(self) -> None:
         for name in self._implementation.scale_names:
-            delattr(self._module, name)
+            delattr(self.module, name)
 
     def check_loaded(self) -> None:
         if self._missing.any():
             first = int(self._missing.nonzero()[0])
-            raise AccelError(
-                f"The checkpoint gave no complete weight for {self._layer.name} (output {first}). "
-                "Check that it is whole and fits the model."
-            )
+            raise no_weight(self._layer.name, self._layer.shards, first)
 
     def _name(self, shard: Shard) -> str:
         """As a checkpoint calls the matrix."""
@@ -100,19 +86,12 @@ class Intake(ABC):
             size = (layer.outputs, layer.inputs)
             return place(loaded, torch.zeros(size, dtype=dtype, device=layer.device))
 
-        shard, layer = shard_of(rest, keywords), self._layer
-        with ONE_AT_A_TIME:
-            if isinstance(loaded, Inert):
-                self._double()._weight(weight, loaded.actual, *rest, **keywords)
-                return
+        shard, layer = tuple(v for v in (*rest, *keywords.values()) if v is not None), self._layer
+        with receiving():
             self._check_type(f"{self._name(shard)}.weight", loaded.dtype)
             matrix, filled = self._locate(self._name(shard), loaded, place)
-            self._missing &= ~filled
-            self._take(shard, matrix, loaded, cut)
-
-    def _double(self) -> Any:
-        """A copy with weights of its own, on which an update can be tried."""
-        return copy.deepcopy(self, {id(kept): kept for kept in (self._module, self.host_loader)})
+            self._missing = self._missing & ~filled
+            self._take(matrix, loaded, cut)
 
     def _keep_unquantized(self, start: int, values: torch.Tensor) -> None:
         if start in self._unquantized:
@@ -142,7 +121,3 @@ class Intake(ABC):
             first_column = max(int(indices(width, layer.inputs, 1)[0]), 0)
         outputs = (rows >= 0).nonzero()[:, 0]
         return StoredMatrix(name, (height, width), outputs, rows[outputs], first_column), rows > -2
-
-
-def shard_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Shard:
-    return tuple(value for value in (*arguments, *keywords.values()) if value is not None)

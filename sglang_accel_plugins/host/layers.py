@@ -2,18 +2,26 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from sglang_accel_plugins.host import seams
 
-_EXPERTS = "MoE experts"
+ENCODERS = re.compile(r"vision|visual|audio|projector|resampler")
+_EXPERTS, _READ = "MoE experts", "weights that the host reads itself"
 _BY_NAME = {
     _EXPERTS: re.compile(r"(^|\.)experts\."),
-    "image and audio encoders": re.compile(r"vision|visual|audio|projector|resampler"),
-    # Convolutions that are stored as linear layers, and the part of latent attention that the
-    # host folds into its queries.
-    "weights that the host reads itself": re.compile(r"(conv1d|kv_b_proj)$"),
+    "image and audio encoders": ENCODERS,
+    # Convolutions that are stored as linear layers, the part of latent attention that the host
+    # folds into its queries, and DeepSeek V4's grouped output projection.
+    _READ: re.compile(r"(conv1d|kv_b_proj|(^|\.)wo_a)$"),
+}
+# The same for names that other models use too, by the start of the architecture's name.
+_READ_BY_MODEL = {
+    "KimiK3": re.compile(r"\.shared_experts\.|\.(b|f_b|o)_proj$"),
+    "MiMoV2": re.compile(r"\.o_proj$"),
+    "Inkling": re.compile(r"\.kvqr$"),
 }
 
 
@@ -21,15 +29,30 @@ def _kind_to_leave(linear: torch.nn.Module, name: str) -> str | None:
     for kind, pattern in _BY_NAME.items():
         if pattern.search(name):
             return kind
+    config = seams.MODEL_CONFIG.get()(seams.CURRENT_ARGS.get()()).hf_config
+    for start, pattern in _READ_BY_MODEL.items():
+        if pattern.search(name) and any(each.startswith(start) for each in config.architectures):
+            return _READ
     if isinstance(linear, seams.REPLICATED_LINEAR.get()):
         return "routers and other unsharded projections"
     return None
+
+
+def held_by_plugins(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The linear layers whose `weight` is empty."""
+    for name, module in model.named_modules():
+        if hasattr(getattr(module, "quant_method", None), "implementation"):
+            yield name, module
 
 
 def reason_to_withhold(layer: torch.nn.Module, name: str) -> str | None:
     """Why one of the host's linear layers has to stay the host's, if it has to."""
     if type(layer.quant_method) is not seams.PLAIN_METHOD.get():
         return "already quantized"
+    return reason_by_name(layer, name)
+
+
+def reason_by_name(layer: torch.nn.Module, name: str) -> str | None:
     kind = _kind_to_leave(layer, name)
     return kind and f"{kind} stay 16-bit"
 
@@ -45,9 +68,13 @@ def kind_to_leave_quantized(layer: torch.nn.Module, name: str) -> str | None:
 
 
 def ignores_own_keys_and_values(model: torch.nn.Module, name: str) -> bool:
-    """Some Gemma layers use an earlier layer's, so their checkpoints hold only the query part."""
+    """Some Gemma layers use an earlier layer's, so their checkpoints hold only the query part.
+
+    `name` is that of one of the attention's modules.
+    """
     parent, _, own = name.rpartition(".")
-    return own == "qkv_proj" and getattr(model.get_submodule(parent), "is_kv_shared_layer", False)
+    shares = getattr(model.get_submodule(parent), "is_kv_shared_layer", False)
+    return shares and own in ("qkv_proj", "k_norm", "v_norm")
 
 
 def other_weights(model: torch.nn.Module) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """In each rank: offer the model's layers to the plugins while the host builds and loads it."""
 
 import inspect
-import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +12,25 @@ from sglang_accel_plugins import manager
 from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host import flags, fusion, layers, overlap, preflight, rowwise, seams
+from sglang_accel_plugins.host import (
+    detection,
+    flags,
+    fusion,
+    layers,
+    memory,
+    overlap,
+    preflight,
+    rowwise,
+    seams,
+)
 from sglang_accel_plugins.host.method import PluginMethod
+from sglang_accel_plugins.host.model_weights import ModelWeights
 from sglang_accel_plugins.host.staging import Staging
 from sglang_accel_plugins.host.stored import StoredMethod
 from sglang_accel_plugins.host.stored_model import EncodedModel, Fp8Model, StoredModel
 from sglang_accel_plugins.layer_types import LinearLayer
 from sglang_accel_plugins.overlap_types import ParallelModel
-from sglang_accel_plugins.report import Report, describe
+from sglang_accel_plugins.report import Report, add_shares, describe
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +50,17 @@ class Load:
     under_way: "Load | None" = None
     finished: "Load | None" = None
 
-    def __init__(self, activation: Activation, checkpoint: Checkpoint | None) -> None:
-        self.activation = activation
+    def __init__(
+        self, activation: Activation, checkpoint: Checkpoint | None, model_config: Any
+    ) -> None:
+        self.activation, self._model_config = activation, model_config
         self._checkpoint = checkpoint if activation.serves_checkpoint else None
-        self.is_encoded = bool(self._checkpoint and self._checkpoint.needs_plugin)
+        self.is_encoded = detection.is_encoded(self._checkpoint)
         self.report: Report = {}
-        self.memory: dict[str, int | None] = {}
+        self.memory: dict[str, Any] = {}
         self.stored: StoredModel | None = None
+        self.weights: ModelWeights | None = None
+        """If a plugin holds some."""
         self.overlapped: overlap.OverlappedDecoder | None = None
         self._stagings: list[Staging] = []
         self._progress: tqdm[Any] | None = None
@@ -55,28 +69,47 @@ class Load:
         """Done once the model is built, since some models give a layer a loader of their own."""
         if plugin := self.activation.replaces(ParallelModel):
             self.overlapped = overlap.OverlappedDecoder(plugin, model)
+        if self.activation.replaces(LinearLayer):
+            self._stage(model)
         if self.is_encoded:
             self.stored = EncodedModel(model, self.activation)
         elif self._checkpoint:
-            self.stored = Fp8Model(model, self.activation, bool(self._checkpoint.kv_cache))
+            self.stored = Fp8Model(model, self.activation)
         if self.activation.replaces(*rowwise.KINDS):
             rowwise.check_has_some(model, self.activation)
-        if not self.activation.replaces(LinearLayer):
-            return
+        if self.stored or self._stagings:
+            stored = self.stored
+            self.weights = ModelWeights(
+                model,
+                self._model_config,
+                lambda: [*self._stagings, *(stored.intakes if stored else ())],
+                stored.scales if stored else None,
+            )
+
+    def _stage(self, model: torch.nn.Module) -> None:
+        ours = {}
+        for name, module in model.named_modules():
+            if not isinstance(getattr(module, "quant_method", None), PluginMethod):
+                continue
+            if reason := layers.reason_by_name(module, name):  # Some are built without a name.
+                module.quant_method.hand_back(module)
+                self.activation.withhold(LinearLayer, reason)
+            else:
+                ours[name] = module
+        # Some models build their layers twice, and drop the first.
+        self.activation.keep_linears([m.quant_method.implementation for m in ours.values()])
         for reason in layers.other_weights(model):
             self.activation.withhold(LinearLayer, reason)
         self.activation.check_each_took_some(LinearLayer)
         self._progress = tqdm(
-            desc="Converting layers",
-            total=len(self.activation.linears),
-            disable=seams.PARALLEL.get()().tp_rank != 0,
+            desc="Converting layers", total=len(ours), disable=seams.PARALLEL.get()().tp_rank != 0
         )
-        for name, module in model.named_modules():
-            if isinstance(method := getattr(module, "quant_method", None), PluginMethod):
-                parts = (module.weight, method.described, method.implementation)
-                self._stagings.append(Staging(name, *parts, self._progress.update))
-                if layers.ignores_own_keys_and_values(model, name):
-                    self._stagings[-1].fill_with_zeros(method.described.shards[0])
+        for name, module in ours.items():
+            method = module.quant_method
+            parts = (module.weight, method.described, method.implementation)
+            self._stagings.append(Staging(name, *parts, self._progress.update))
+            if layers.ignores_own_keys_and_values(model, name):
+                self._stagings[-1].fill_with_zeros(method.described.shards[0])
 
     def finish(self, runner: Any) -> None:
         dummy = runner.load_config.load_format == "dummy"
@@ -86,7 +119,8 @@ class Load:
         for staging in self._stagings:
             if dummy:
                 staging.fill_at_random()
-            staging.check_loaded()
+        if self.weights:
+            self.weights.expects_whole = False
         if self._progress is not None:
             self._progress.close()
         if self._may_fuse(resolved):
@@ -103,18 +137,13 @@ class Load:
         self.activation.warm_up()
         if self.overlapped:
             self.overlapped.hand_over(self.activation)
-        self.report = self.activation.report()
+        self.memory = memory.measure(runner, self.activation.linears)
+        self.report = add_shares(self.activation.report(), self.memory["weight_bytes"])
         if self.activation.linears:  # The host looks for this before it saves or sends weights.
             runner.model._weight_export_error = (
                 "A plugin holds this model's weights, so SGLang cannot save or send them. "
                 "Use an engine that has no plugin on."
             )
-
-        tensors = itertools.chain(runner.model.parameters(), runner.model.buffers())
-        hosts = sum(tensor.size().numel() * tensor.dtype.itemsize for tensor in tensors)
-        stored = sum(linear.stored_bytes for linear in self.activation.linears)
-        peak = torch.cuda.max_memory_allocated() if runner.device == "cuda" else None
-        self.memory = {"weight_bytes": hosts + stored, "load_peak_bytes": peak}
 
     def _may_fuse(self, resolved: Any) -> bool:
         """Not where another plugin is there for those layers, or something reads what they make.
@@ -128,9 +157,9 @@ class Load:
         )
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
-        if isinstance(self.stored, Fp8Model) and (name := self.activation.serves_checkpoint):
+        if self.stored and self.stored.scales and (name := self.activation.serves_checkpoint):
             cache = {"kv_cache": str(dtype).removeprefix("torch.")}
-            self.report[name] |= cache | {"kv_scales": self.stored.kv_scales.fit_to(dtype)}
+            self.report[name] |= cache | {"kv_scales": self.stored.scales.of_kv_cache.fit_to(dtype)}
         for line in describe(self.report):
             logger.info(line)
 
@@ -146,7 +175,8 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     plugins = manager.installed().select(settings)
     for plugin in plugins:
         plugin.check(settings, engine)  # Again, for this rank's own GPU.
-    load = Load.under_way = Load(Activation(plugins, settings, engine), settings.checkpoint)
+    activation = Activation(plugins, settings, engine)
+    load = Load.under_way = Load(activation, settings.checkpoint, runner.model_config)
     if load.activation.replaces(ParallelModel):
         overlap.prepare()
     try:
@@ -176,7 +206,7 @@ def _new_linear(
     if reason := layers.reason_to_withhold(layer, name):
         load.activation.withhold(LinearLayer, reason)
     elif load.is_encoded:
-        layer.quant_method = StoredMethod(None)
+        layer.quant_method = StoredMethod()
     else:
         layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
 

@@ -50,5 +50,10 @@ class PluginMethod(LinearMethodBase):  # type: ignore[misc]
         layer.weight = torch.nn.Parameter(nothing, requires_grad=False)
         vars(layer.weight).update(attributes, input_dim=1, output_dim=0)
 
+    def hand_back(self, layer: Any) -> None:
+        """Make it one of the host's layers again, before it has any weights."""
+        layer.quant_method = self._host_method
+        layer.weight.data = layer.weight.new_empty((self.described.outputs, self.described.inputs))
+
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.implementation.apply(x, bias)

@@ -89,11 +89,11 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
     resolved = seams.RESOLVED_ARGS.get()(server_args)
     stored = settings.checkpoint if plugin.implements("accel_stored_linear") else None
     if stored or plugin.implements("accel_linear"):
-        formats = _ENCODED_FORMATS if stored and stored.needs_plugin else _LOAD_FORMATS
+        formats = _ENCODED_FORMATS if detection.is_encoded(stored) else _LOAD_FORMATS
         _check_weights_reach(plugin.name, resolved, formats)
     if plugin.implements("accel_overlap"):
         overlap_modes.check(plugin.name, resolved)
-    if stored and resolved.enable_lora:
+    if stored and (resolved.enable_lora or resolved.lora_paths):
         raise AccelError(
             f"The {plugin.name} plugin does not serve LoRA adapters on a quantized checkpoint."
         )

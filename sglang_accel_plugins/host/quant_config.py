@@ -3,7 +3,9 @@
 All else stays with the host's own methods: excluded layers, MoE experts and the like.
 """
 
+import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import detection, layers, seams
 from sglang_accel_plugins.host.stored import StoredMethod
+
+_WRAPPERS = re.compile(r"^((model|language_model|backbone)\.)+")
 
 
 def install() -> None:
@@ -49,22 +53,37 @@ class SharedConfig(ModelOptFp8Config):  # type: ignore[misc]
     def get_min_capability(cls) -> int:
         return 0  # The plugin has checked the GPU, and a dry run uses none.
 
+    def get_cache_scale(self, name: str) -> None:
+        """GPT-J's and the Granite hybrid's loaders ask every config for this."""
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         linear = isinstance(layer, seams.LINEAR.get() | seams.HEAD.get())
         kept = layers.kind_to_leave_quantized(layer, prefix)
+        if isinstance(layer, seams.EXPERTS.get()) and layer.with_bias:
+            raise AccelError(
+                f"{prefix} has experts with biases, which SGLang cannot load from a ModelOpt "
+                "checkpoint. Serve the original one."
+            )
+        if kept and any(_covers(pattern, prefix) for pattern in self.exclude_modules):
+            return seams.PLAIN_METHOD.get()() if linear else None
         try:
             method = super().get_quant_method(layer, prefix)
         except ValueError:
             if not linear or kept:
                 raise
-            return StoredMethod()  # The exclusions name only some of its shards.
+            return StoredMethod(self)  # The exclusions name only some of its shards.
         if method is None or type(method) is seams.PLAIN_METHOD.get():
             return method
         if linear and not kept:
-            return StoredMethod()
+            return StoredMethod(self)
         if kept and self._algorithm != "FP8":
             raise AccelError(
                 f"{prefix} is in {self._algorithm}. Only SGLang can serve {kept}, and it knows "
                 "only plain FP8. Make that with: sglang-accel quantize MODEL OUT --algorithm FP8"
             )
         return method
+
+
+def _covers(exclusion: str, layer: str) -> bool:
+    """SGLang and transformers nest a model differently, as in `visual` and `model.visual`."""
+    return fnmatchcase(_WRAPPERS.sub("", layer), _WRAPPERS.sub("", exclusion))

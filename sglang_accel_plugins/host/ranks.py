@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_accel_plugins import manager
-from sglang_accel_plugins.host import flags, seams
+from sglang_accel_plugins.host import flags, metrics, seams
 from sglang_accel_plugins.host.loading import Load
-from sglang_accel_plugins.report import join_stages
+from sglang_accel_plugins.report import add_shares, join_stages
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ def _rank_ready(original: Callable[[Any], Info], scheduler: Any) -> Info:
     if load := Load.finished:
         stage = seams.PARALLEL.get()().pp_rank
         info[_RANKS] = [{"plugins": load.report, "memory": load.memory, "stage": stage}]
+        if seams.RESOLVED_ARGS.get()(scheduler.server_args).enable_metrics:
+            metrics.publish(load.report, load.memory["weight_bytes"])
         if load.overlapped:
             load.overlapped.reset_counters()  # Capturing the graphs has counted too.
     return info
@@ -73,7 +75,9 @@ def _all_ready(original: Callable[..., list[Info]], *arguments: Any, **keywords:
             # whose sockets keep the process from ever exiting.
             seams.END_ENGINE.get()(os.getpid())
     if stages := {rank["stage"]: rank for rank in reversed(ranks) if "stage" in rank}:
+        model_bytes = sum(rank["memory"]["weight_bytes"] for rank in stages.values())
         report = join_stages([stages[stage]["plugins"] for stage in sorted(stages)])
+        add_shares(report, model_bytes)
         infos[0]["accel_plugins"] = {n: e | {"ranks": len(ranks)} for n, e in report.items()}
         infos[0]["accel_memory"] = stages[min(stages)]["memory"]
     return infos

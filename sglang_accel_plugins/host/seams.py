@@ -1,9 +1,10 @@
 """What this package patches in SGLang's engine, and the names that the patches use."""
 
+import contextlib
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,11 +39,11 @@ class Seam:
         return None
 
     def replace(self, value: Any) -> None:
-        setattr(*self._place(), value)
+        setattr(*self.place(), value)
 
     def wrap(self, around: Callable[..., Any]) -> None:
         """Have the host call `around(original, *arguments)` in place of the original."""
-        stored = inspect.getattr_static(*self._place())
+        stored = inspect.getattr_static(*self.place())
         decorated = isinstance(stored, staticmethod | classmethod)
         original = stored.__func__ if decorated else stored
 
@@ -52,9 +53,19 @@ class Seam:
 
         self.replace(type(stored)(wrapper) if decorated else wrapper)
 
-    def _place(self) -> tuple[Any, str]:
+    def place(self) -> tuple[Any, str]:
         owner, _, attribute = self.name.rpartition(".")
         return pkgutil.resolve_name(owner), attribute
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 # Taking the user's request. With these alone, we can say what else is missing.
@@ -84,6 +95,7 @@ FIELDS = tuple(
         "startup_weight_load_mode",
         "weight_cache_mode",
         "enable_deterministic_inference",
+        "enable_metrics",
         "enable_lora",
         "lora_paths",
         "moe_dense_tp_size",
@@ -138,6 +150,10 @@ UPDATE_FROM_TENSORS = Seam(
     f"{_UPDATER}.update_weights_from_tensor", ("named_tensors", "load_format")
 )
 UPDATE_FROM_GROUP = Seam(f"{_UPDATER}.load_weights_from_distributed", ("named_tensors",))
+LOAD_DIRECTLY = Seam(
+    "model_executor.model_runner_components.weight_updater:_model_load_weights_direct",
+    ("model", "named_tensors"),
+)
 
 # Norms and activations.
 NORM = Seam("layers.layernorm:RMSNorm")

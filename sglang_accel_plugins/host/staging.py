@@ -5,20 +5,40 @@ layer. So it writes into a blank 16-bit matrix as usual, which lives only until 
 it filled have gone to the plugin. The whole model never exists in 16 bits.
 """
 
+import bisect
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host.inert import Inert
-from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer
+from sglang_accel_plugins.host.finite import check_finite
+from sglang_accel_plugins.host.origins import Origin, origin_of
+from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer, shard_names
 
 _BLANK = -1  # All bits set: a NaN in every float type.
 _INTEGERS = {2: torch.int16, 4: torch.int32}
-ONE_AT_A_TIME = threading.RLock()  # Some models load from many threads.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@contextlib.contextmanager
+def receiving() -> Iterator[None]:
+    """For a plugin's part of the loading: one thread at a time, and unseen by `Writes`."""
+    with _ONE_AT_A_TIME, _disable_current_modes():
+        yield
+
+
+def no_weight(layer: str, shards: Sequence[int], output: int) -> AccelError:
+    shard = bisect.bisect(list(itertools.accumulate(shards)), output)
+    last, name = sum(shards[: shard + 1]) - 1, shard_names(layer, len(shards))[shard]
+    return AccelError(
+        f"The checkpoint gave no complete weight for {layer} (outputs {output} to {last}). "
+        f"Check that it has {name}.weight, and fits the model."
+    )
 
 
 def load_into(
@@ -45,9 +65,13 @@ class Staging:
     ) -> None:
         self._name, self._layer, self._implementation = name, layer, implementation
         self._on_loaded = on_loaded
-        self._shards = list(itertools.pairwise(itertools.accumulate(layer.shards, initial=0)))
-        self._missing = set(self._shards)
+        edges = dict.fromkeys(
+            itertools.accumulate(layer.shards, initial=0)
+        )  # A shard may be empty.
+        self._shards = list(itertools.pairwise(edges))
+        self._missing, self._needed = set(self._shards), set(self._shards)
         self._partial: torch.Tensor | None = None
+        self._is_trial = False
         self._host_loader, weight.weight_loader = weight.weight_loader, self._load
 
     def fill_at_random(self) -> None:
@@ -61,14 +85,20 @@ class Staging:
         matrix = self._blank()
         matrix[first_output:] = 0
         self._pass_on(matrix)
+        self._needed &= self._missing
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        kept = self._missing, self._partial, False
+        self._missing, self._partial, self._is_trial = set(self._needed), None, True
+        try:
+            yield
+        finally:
+            self._missing, self._partial, self._is_trial = kept
 
     def check_loaded(self) -> None:
         if self._missing:
-            start, stop = min(self._missing)
-            raise AccelError(
-                f"The checkpoint gave no complete weight for {self._name} "
-                f"(outputs {start} to {stop - 1}). Check that it is whole and fits the model."
-            )
+            raise no_weight(self._name, self._layer.shards, min(self._missing)[0])
 
     def _load(self, weight: Any, loaded: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         if not loaded.is_floating_point() or loaded.element_size() < 2:
@@ -76,19 +106,12 @@ class Staging:
                 f"The checkpoint holds {self._name} as {loaded.dtype}, so it is already "
                 "quantized. Use the 16-bit checkpoint."
             )
-        with ONE_AT_A_TIME:
-            if isinstance(loaded, Inert):
-                trial = self._blank().zero_()
-                load_into(trial, weight, self._host_loader, loaded.actual, *arguments, **keywords)
-                return self._check_finite(trial)
+        with receiving():
             matrix = self._blank() if self._partial is None else self._partial
             result = load_into(matrix, weight, self._host_loader, loaded, *arguments, **keywords)
-            self._pass_on(matrix)
+            if not self._pass_on(matrix, origin_of(loaded)):  # NaN can look like a blank.
+                check_finite(self._name, loaded, origin_of(loaded))
         return result
-
-    def _check_finite(self, values: torch.Tensor) -> None:
-        if not values.isfinite().all():
-            raise AccelError(f"{self._name} holds NaN or infinite values as {values.dtype}.")
 
     def _blank(self) -> torch.Tensor:
         layer = self._layer
@@ -98,20 +121,24 @@ class Staging:
         )
         return blank.view(layer.dtype)
 
-    def _pass_on(self, matrix: torch.Tensor) -> None:
-        self._partial = None
+    def _pass_on(self, matrix: torch.Tensor, origin: Origin | None = None) -> bool:
+        """Returns whether the matrix held some whole shards, and nothing else."""
+        self._partial, passed = None, False
         for start, stop in self._shards:
             shard = matrix[start:stop]
             bits = shard.view(_INTEGERS[shard.element_size()])
             blanks = bits == _BLANK
-            if blanks.all() and shard.numel():
+            if blanks.all():
                 continue
             if blanks.any():
                 self._partial = matrix  # The rest of this shard comes in a later call.
                 continue
-            self._check_finite(shard)
-            self._implementation.load(start, shard)
+            check_finite(self._name, shard, origin)
+            if not self._is_trial:
+                self._implementation.load(start, shard)
+                if self._missing == {(start, stop)}:
+                    self._on_loaded()
             bits.fill_(_BLANK)
-            if self._missing == {(start, stop)}:
-                self._on_loaded()
             self._missing.discard((start, stop))
+            passed = True
+        return passed and self._partial is None

@@ -24,9 +24,11 @@ class StoredMethod(LinearMethodBase):  # type: ignore[misc]
 
     implementation: StoredLinear
 
-    def __init__(self, stored_type: torch.dtype | None = torch.float8_e4m3fn) -> None:
-        """`stored_type` is what the host's code is told of the weight. None is the model's type."""
-        self._stored_type = stored_type
+    def __init__(self, quant_config: Any = None) -> None:
+        """With the host's FP8 config, its code is told that the weight is FP8, and else 16-bit."""
+        self._stored_type = torch.float8_e4m3fn if quant_config else None
+        if quant_config:  # GLM and DeepSeek read it from the method of any FP8 layer.
+            self.quant_config = quant_config
         self.unquantized: dict[int, torch.Tensor] = {}
         """Shards that came in 16 bits, by their first output."""
         self.is_only_split = False

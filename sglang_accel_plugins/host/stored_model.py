@@ -3,7 +3,7 @@
 import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,26 +12,27 @@ from sglang_accel_plugins.activation import Activation
 from sglang_accel_plugins.host import fusion, layers, seams
 from sglang_accel_plugins.host.encoded import EncodedIntake, EncodedTensor
 from sglang_accel_plugins.host.fp8_intake import Fp8Intake
-from sglang_accel_plugins.host.intake import Intake, refuse_quantized
-from sglang_accel_plugins.host.kv_scales import KvScales
+from sglang_accel_plugins.host.fp8_scales import Fp8Scales
+from sglang_accel_plugins.host.intake import Intake
 from sglang_accel_plugins.host.method import PluginMethod
+from sglang_accel_plugins.host.model_weights import Tensors
 from sglang_accel_plugins.host.stored import StoredMethod
 from sglang_accel_plugins.layer_types import EncodedWeight
 
 logger = logging.getLogger(__name__)
 
 _UNQUANTIZED = "16-bit in the checkpoint"
-Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
 class StoredModel(ABC):
     """Made once the model is built, since some models give a layer a loader of their own."""
 
     intake: type[Intake]
+    scales: Fp8Scales | None = None
 
     def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
         self._model, self._activation = model, activation
-        self._intakes: list[tuple[Any, Intake]] = []
+        self.intakes: list[Any] = []
         for name, module in model.named_modules():
             self._prepare(name, module)
 
@@ -56,29 +57,26 @@ class StoredModel(ABC):
             intake = self.intake(module, layer, method.implementation, method.unquantized)
             if layers.ignores_own_keys_and_values(self._model, name):
                 intake.do_without(layer.shards[0])
-            self._intakes.append((module, intake))
+            self.intakes.append(intake)
 
     def _settle_layers(self, dummy: bool, why_not: str) -> None:
-        for module, intake in self._intakes:
-            method = module.quant_method
+        for intake in list(self.intakes):
+            module, method = intake.module, intake.module.quant_method
             if dummy:
                 method.implementation.fill_at_random()
-            else:
-                intake.check_loaded()
             if method.implementation.stored_bytes if dummy else intake.is_quantized:
                 intake.serving = True
                 self._activation.keep_stored(method.implementation)
                 if method.unquantized:
                     method.implementation.note = "some shards in 16 bits"
-                    method.implementation.stored_bytes += sum(
-                        shard.nbytes for shard in method.unquantized.values()
-                    )
+                    plain = sum(shard.nbytes for shard in method.unquantized.values())
+                    method.implementation.stored_bytes += plain
+                    method.implementation.bytes_in_dtype += plain
             else:
                 intake.remove_scales()
                 method.hand_back(module, intake.host_loader)
-                refuse_quantized(method.name, module.weight)
+                self.intakes.remove(intake)
                 self._activation.leave_stored(why_not)
-        self._intakes.clear()
 
 
 class Fp8Model(StoredModel):
@@ -86,24 +84,18 @@ class Fp8Model(StoredModel):
 
     intake = Fp8Intake
 
-    def __init__(self, model: torch.nn.Module, activation: Activation, kv_cache: bool) -> None:
-        attention = {n: m for n, m in model.named_modules() if isinstance(m, seams.ATTENTION.get())}
-        self.kv_scales = KvScales(
-            attention if kv_cache else {}, lambda: seams.KV_METHOD.get()(None)
-        )
+    def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
         super().__init__(model, activation)
+        self.scales = Fp8Scales(model, self.intakes)
 
     def _leave(self, name: str, module: Any) -> None:
         method = getattr(module, "quant_method", None)
         if isinstance(method, seams.PLAIN_METHOD.get() | PluginMethod):
-            if not isinstance(method, PluginMethod):
-                refuse_quantized(name, module.weight)
             self._activation.leave_stored(_UNQUANTIZED)
         elif method is not None and (kind := layers.kind_to_leave_quantized(module, name)):
             self._activation.leave_stored(f"{kind} are left to SGLang")
 
     def finish(self, dummy: bool, resolved: Any) -> dict[str, int]:
-        self.kv_scales.check_loaded()
         self._settle_layers(dummy, _UNQUANTIZED)
         return fusion.fuse(self._model, resolved)
 

@@ -25,13 +25,14 @@ Facts = dict[str, Any]  # Has a key of _TOPICS for each topic that a file speaks
 
 def read_checkpoint(files: ModelFiles) -> Checkpoint | None:
     """None if ModelOpt did not make it. Where the files differ, `hf_quant_config.json` counts."""
-    own_file = files.read_json(_OWN_FILE)
     block = _inline_block(files)
     method = block.text("quant_method") if block else None
     foreign = bool(method) and not str(method).lower().startswith(METHOD)
     inline = (
         _facts(block) if block and (block.has("quant_algo") or (method and not foreign)) else {}
     )
+    # The Hub is not asked for a file that another format's checkpoint has no reason to hold.
+    own_file = None if foreign and not files.is_local else files.read_json(_OWN_FILE)
     own = {} if own_file is None else _facts(_Section(files.label(_OWN_FILE), own_file))
     if own_file is not None and not {"algorithm", "kv_cache"} & {*own, *inline}:
         raise AccelError(f"{files.label(_OWN_FILE)} has no quant_algo.")
@@ -46,7 +47,12 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint | None:
     if checkpoint.algorithm == BLOCKS and not checkpoint.group_size:
         checkpoint = replace(checkpoint, group_size=_DEFAULT_BLOCK)
     refusal = _refusal(checkpoint) or (f"its method is {method!r}" if foreign else None)
-    return replace(checkpoint, disagreements=tuple(differences), not_served=refusal)
+    return replace(
+        checkpoint,
+        disagreements=tuple(differences),
+        not_served=refusal,
+        needs_plugin=not refusal and checkpoint.algorithm != STATIC,
+    )
 
 
 def _refusal(checkpoint: Checkpoint) -> str | None:

@@ -41,7 +41,7 @@ class Fp8Linear(StoredLinear):
         self.input_scale = self._ones((1,), layer) if static else None
         self.gated_scale: torch.Tensor | None = None
         self.follows_norm = False
-        self._input_scales: dict[str, float] = {}
+        self._input_scales: dict[int, float] = {}  # By each shard's first output.
 
         self.backend = "reference"
         self.arrivals: torch.Tensor | None = None
@@ -66,8 +66,14 @@ class Fp8Linear(StoredLinear):
     def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
         if name == "input_scale" and self.input_scale is not None:
             # ModelOpt gives fused shards equal ones. Otherwise the largest clips none of them.
-            known = self._input_scales
-            known[matrix.name] = float(scales.checked(f"{matrix.name}.{name}", scale, ()))
+            value, renewed = (
+                float(scales.checked(f"{matrix.name}.{name}", scale, ())),
+                matrix.outputs,
+            )
+            known = {
+                first: old for first, old in self._input_scales.items() if first not in renewed
+            }
+            self._input_scales = known = known | {int(renewed[0]): value}
             self.input_scale.fill_(max(known.values()))
             differ = len(set(known.values())) > 1
             self.note = "the largest of its shards' input scales" if differ else None

@@ -37,6 +37,7 @@ class PackedLinear(LinearImplementation):
         scales = torch.ones(width, dtype=torch.float32, device=layer.device) if in_fp8 else None
         self.weight = PackedWeight(words, affine, bits, kind, fp8_scales=scales)
         self.stored_bytes = words.nbytes + affine.nbytes + (0 if scales is None else scales.nbytes)
+        self.bytes_in_dtype = affine.nbytes
         self._layer, self.follows_norm = layer, False
 
         changes = []

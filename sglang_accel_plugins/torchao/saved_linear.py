@@ -102,6 +102,7 @@ class SavedLinear(StoredLinear):
             self.backend, self.note = part.backend, part.note or self.note
             self.mixes_rows |= part.mixes_rows
             self.stored_bytes += part.stored_bytes
+            self.bytes_in_dtype += part.bytes_in_dtype
             self.scratch_bytes = max(self.scratch_bytes, part.scratch_bytes)
         if len({part.scheme for part in self.parts.values()}) > 1:
             self.note = "shards in different schemes"

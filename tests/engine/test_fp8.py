@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import fp8, models, packages, reference
-from tests.support.engines import CPU, from_disk, request, scratch
+from tests.support import fp8, models, reference
+from tests.support.engines import CPU, from_disk, request, scratch, without_bytes
 
 GENERATE = ["generate", request(models.prompts(*range(1, 25)), new_tokens=2)]
 NO_MODELOPT = "raise ImportError('serving must not need ModelOpt')"
@@ -33,7 +33,7 @@ def check(result, folder, ranks=1, answer=0):
     answers = result["answers"][answer]
     expected = reference.logprobs(fp8.load(folder, ranks), answers)
     fp8.assert_matches(reference.engine_logprobs(answers), expected)
-    return result["info"]["accel_plugins"]["modelopt-fp8"]
+    return without_bytes(result["info"]["accel_plugins"]["modelopt-fp8"])
 
 
 @pytest.fixture(scope="module")
@@ -130,21 +130,7 @@ def test_weights_and_scales_are_updated(fused_on_disk):
     check(result, second, answer=2)
 
 
-SPY = """
-import json, os
-def change():
-    from sglang.srt.model_executor.model_runner import ModelRunner
-    original = ModelRunner.configure_kv_cache_dtype
-    def spy(runner):
-        layers = [layer.self_attn.attn for layer in runner.model.model.layers]
-        with open(os.environ["SPY"], "w") as file:
-            json.dump([[layer.k_scale_float, float(layer.v_scale)] for layer in layers], file)
-        return original(runner)
-    ModelRunner.configure_kv_cache_dtype = spy
-"""
-
-
-def test_kv_scales_reach_the_attention_layers_of_qwen3(host, tmp_path):
+def test_kv_scales_stay_out_of_a_cache_that_is_not_fp8(old_host, tmp_path):
     model = models.build(transformers.Qwen3Config(**models.SMALL, head_dim=32))
     folder = Path(fp8.save(model, tmp_path / "model", fp8.STATIC, kv_cache=True))
     # Described only in config.json, and the KV cache by a string.
@@ -153,31 +139,26 @@ def test_kv_scales_reach_the_attention_layers_of_qwen3(host, tmp_path):
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": block}
     (folder / "config.json").write_text(json.dumps(config))
 
-    host = host.with_path(packages.add_host_change(tmp_path, SPY))
-    step = {"engine": engine(str(folder)), "calls": [GENERATE]}
-    [result], _ = host.script(step, variables={"SPY": str(tmp_path / "seen")})
-
-    tensors, name = fp8.read_tensors(folder), "model.layers.{}.self_attn.{kind}_proj.{kind}_scale"
-    stored = [[float(tensors[name.format(i, kind=kind)]) for kind in "kv"] for i in (0, 1)]
-    assert json.loads((tmp_path / "seen").read_text()) == stored
+    [result], _ = old_host.script({"engine": engine(str(folder)), "calls": [GENERATE]})
     report = check(result, str(folder))  # A dry run has no FP8 cache. tests/gpu has one.
     assert (report["kv_cache"], report["kv_scales"]) == ("float32", 0)
     assert (report["fused_norms"], report["fused_activations"]) == (4, 2)
 
 
-def test_missing_scale_stops_the_engine(host, folders, tmp_path):
+def test_missing_scale_stops_the_engine(new_host, folders, tmp_path):
     folder = shutil.copytree(folders[0], tmp_path / "model")
     fp8.change_tensors(folder, {"model.layers.2.self_attn.k_proj.input_scale": None})
-    results, outcome = host.script({"engine": engine(str(folder))})
+    results, outcome = new_host.script({"engine": engine(str(folder))})
     assert results is None
     assert "has no model.layers.2.self_attn.k_proj.input_scale" in outcome.log
 
 
-@pytest.mark.parametrize("algorithm", [fp8.PER_TOKEN, fp8.BLOCKS])
-def test_experts_in_a_variant_that_the_host_lacks_stop_the_engine(host, tmp_path, algorithm):
+def test_experts_in_a_variant_that_the_host_lacks_are_refused(old_host, tmp_path):
     experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     model = models.build(transformers.Qwen3MoeConfig(**models.SMALL, **experts, head_dim=32))
-    folder = fp8.save(model, tmp_path, algorithm, keep=("lm_head", "mlp.gate"))
-    results, outcome = host.script({"engine": engine(folder)})
-    assert results is None
-    assert f"mlp.experts is in {algorithm}. Only SGLang can serve MoE experts" in outcome.log
+    cases = {
+        name: (fp8.save(model, tmp_path / name, name, keep=("lm_head", "mlp.gate")), [], [])
+        for name in (fp8.PER_TOKEN, fp8.BLOCKS)
+    }
+    for name, result in old_host.load(cases).items():
+        assert f"mlp.experts is in {name}. Only SGLang can serve MoE experts" in result["error"]

@@ -4,7 +4,6 @@ import math
 import sys
 from pydoc_data.topics import topics
 
-import huggingface_hub
 import pytest
 import transformers
 
@@ -20,9 +19,7 @@ def score(host, folder, prompts, new_tokens=6, **settings):
 
 
 def test_smollm2_has_the_perplexity_of_hqq(old_host):
-    folder = huggingface_hub.snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+    folder = models.smollm2()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = [topics[key] for key in sorted(topics) if len(topics[key]) > 3000][:8]
     answers, report = score(old_host, folder, [tokenizer.encode(t)[:256] for t in texts], 0)

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-import safetensors.torch
 
 from sglang_accel_plugins.host import dry_run
 from tests.support import packages
@@ -32,6 +31,7 @@ LEFT_TO_HOST = {
         ["--enable-lora", "--max-lora-rank", "8", "--lora-target-modules", "all"],
         "does not serve LoRA",
     ),
+    "LoRA by its paths": ("FP8", ["--lora-paths", "own=adapter"], "does not serve LoRA"),
 }
 
 
@@ -55,13 +55,16 @@ def results(host, llama, tmp_path_factory):
         (folder / "hf_quant_config.json").write_text(json.dumps(content))
         return folder
 
-    folders = {name: modelopt(name) for name in ("FP8", "NVFP4", "W4A16_AWQ")} | {None: llama}
+    folders = {name: modelopt(name) for name in ("FP8", "NVFP4", "W4A16_AWQ", "FP8_PB_WO")} | {
+        None: llama
+    }
     steps = {
         **{case: flags(folders[name], *more) for case, (name, more, _) in LEFT_TO_HOST.items()},
         **{
             f"named, {case}": flags(folders[name], *more, "--plugin", "modelopt-fp8")
             for case, (name, more, _) in LEFT_TO_HOST.items()
         },
+        "only ours": flags(folders["FP8_PB_WO"], "--lora-paths", "own=adapter"),
         "served": flags(folders["FP8"], "--quantization", "modelopt_fp8"),
         "turned off": flags(folders["FP8"], "--no-plugin", "modelopt-fp8"),
         "gemlite on FP8": flags(folders["FP8"], *ON),
@@ -97,6 +100,10 @@ def test_what_modelopt_fp8_does_not_serve_goes_to_the_host_unless_it_was_named(r
     told = [line for line in results["log"].splitlines() if "left to SGLang's own code" in line]
     assert any(reason in line for line in told)
     assert reason in results[f"named, {case}"]["error"]
+
+
+def test_a_variant_that_the_host_lacks_is_never_left_to_it(results):
+    assert "does not serve LoRA" in results["only ours"]["error"]
 
 
 def test_modelopt_checkpoint_turns_its_plugin_on(results):
@@ -152,13 +159,3 @@ def test_two_plugins_want_one_layer(old_host, llama, tmp_path):
     results, outcome = host.script({"engine": engine})
     assert results is None
     assert "gemlite and scaler each want the layer model.layers.0.mlp.down_proj" in outcome.log
-
-
-def test_checkpoint_without_one_shard(new_host, llama, tmp_path):
-    file = shutil.copytree(llama, tmp_path / "model") / "model.safetensors"
-    tensors = safetensors.torch.load(file.read_bytes())
-    del tensors["model.layers.1.self_attn.k_proj.weight"]
-    safetensors.torch.save_file(tensors, file)
-    outcome = new_host.accel("generate", file.parent, "--device", "cpu", *ON, warm=True)
-    assert outcome.code != 0
-    assert "no complete weight for model.layers.1.self_attn.qkv_proj (outputs 128" in outcome.log

@@ -10,7 +10,7 @@ from torchao import quantization as ao
 
 from sglang_accel_plugins.host import dry_run
 from tests.support import models, packages, reference, schemes
-from tests.support.engines import CPU, from_disk, request
+from tests.support.engines import CPU, from_disk, request, without_bytes
 from tests.support.layers import decoded_int4_checkpoint
 
 # A prompt at a time, and no decode step: one scale for the whole input depends on the batch.
@@ -26,7 +26,7 @@ def engine(folder, calls=PREFILLS, **settings):
 
 def check(result, model, calls=slice(None)):
     reference.assert_matches([a for batch in result["answers"][calls] for a in batch], model)
-    return result["info"]["accel_plugins"]["torchao"]
+    return without_bytes(result["info"]["accel_plugins"]["torchao"])
 
 
 @pytest.fixture(scope="module")

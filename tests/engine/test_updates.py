@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.support import fp8, models, reference, schemes
@@ -99,6 +100,16 @@ def test_torchao_checkpoint(new_host, tmp_path):
         (from_disk(with_nan(tmp_path / "nan")), "v_proj holds NaN"),
     ]
     run(new_host, "torchao checkpoint", tmp_path, refused, [(from_disk(good), good)])
+
+
+def test_pipeline_stages_need_only_their_own_part_of_a_tied_model(new_host, tmp_path):
+    config = transformers.Qwen3Config(**models.SMALL, head_dim=32, tie_word_embeddings=True)
+    first, second = (models.save(models.build(config, n), tmp_path / str(n)) for n in (0, 1))
+    engine = CPU | {"model_path": first, "plugin": "gemlite", "pp_size": 2}
+    [result], _ = new_host.script({"engine": engine, "calls": [from_disk(second), GENERATE]})
+    reference.assert_matches(result["answers"][1], reference.load(second, bits=4))
+    # Both stages' 294,912 weights, at half a byte and two fp32 numbers for each 64.
+    assert result["info"]["accel_plugins"]["gemlite"]["weight_bytes"] == 294_912 * (0.5 + 8 / 64)
 
 
 @pytest.mark.parametrize("stage", [0, 1])

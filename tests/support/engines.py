@@ -19,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 
 from sglang_accel_plugins.host import dry_run
 
@@ -42,6 +43,9 @@ GPU = {
     "mem_fraction_static": 0.6,
     "log_level": "info",
 }
+# No model refuses these, though some would not run with them.
+LOAD_ONLY = [*dry_run.FLAGS, "--attention-backend", "intel_amx", "--moe-runner-backend", "triton"]
+LOAD_ONLY += ["--disable-radix-cache"]
 ACCEL = [sys.executable, "-c", "import sys, sglang_accel_plugins.cli as c; sys.exit(c.main())"]
 SERVE = [sys.executable, "-c", "from sglang.cli.main import main; main()", "serve"]
 TIMEOUT = 400
@@ -60,6 +64,12 @@ def request(prompts, new_tokens=6):
 
 def from_disk(folder):
     return ["update_weights_from_disk", {"model_path": str(folder)}]
+
+
+def without_bytes(report):
+    """A plugin's report, less what test_server.py holds to the weights' true size."""
+    assert 0 < report["weight_share"] < 1
+    return {key: value for key, value in report.items() if not key.startswith("weight_")}
 
 
 def as_flags(keywords):
@@ -196,6 +206,19 @@ class Host:
             outcome = self.run([sys.executable, driver, plan, results], **settings)
             return json.loads(results.read_text()) if results.exists() else None, outcome
 
+    def load(self, cases):
+        """For each name, a folder, flags and updates. Returns what load_only.py finds."""
+        with tempfile.TemporaryDirectory() as scratch:
+            files = {name: Path(scratch, str(number)) for number, name in enumerate(cases)}
+            plan = [
+                [["--model-path", folder, *LOAD_ONLY, *flags], updates, files[name]]
+                for name, (folder, flags, updates) in cases.items()
+            ]
+            Path(scratch, "plan").write_text(json.dumps(plan, default=str))
+            script = Path(__file__).with_name("load_only.py")
+            self.run([sys.executable, script, Path(scratch, "plan")], TIMEOUT + 5 * len(plan))
+            return {name: torch.load(file) for name, file in files.items()}
+
     @contextlib.contextmanager
     def serve(self, command, *, dry=True, **settings):
         """Yields a function that sends the server a request, and one that reads its log."""
@@ -206,7 +229,7 @@ class Host:
             data = None if body is None else json.dumps(body).encode()
             url, headers = f"http://127.0.0.1:{port}{route}", {"Content-Type": "application/json"}
             with direct.open(urllib.request.Request(url, data, headers), timeout=TIMEOUT) as reply:
-                return json.load(reply)
+                return reply.read().decode() if route == "/metrics" else json.load(reply)
 
         flags = [*(dry_run.FLAGS if dry else ()), "--host", "127.0.0.1", "--port", str(port)]
         with self.start([*command, *flags], dry=dry, **settings) as (process, read):

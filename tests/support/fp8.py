@@ -5,6 +5,7 @@ Nothing here uses our package or ModelOpt. tests/engine/test_quantize.py holds b
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import safetensors.torch
@@ -15,6 +16,11 @@ from tests.support import models
 
 FP8 = torch.float8_e4m3fn
 STATIC, PER_TOKEN, BLOCKS = ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+RECIPES = {
+    STATIC: "FP8_DEFAULT_CFG",
+    PER_TOKEN: "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+    BLOCKS: "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+}
 CALIBRATION = models.prompts(*[128] * 8)
 
 
@@ -86,6 +92,19 @@ def change_tensors(folder, changes):
     """None removes a tensor."""
     tensors = {n: t.cpu() for n, t in (read_tensors(folder) | changes).items() if t is not None}
     safetensors.torch.save_file(tensors, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def change_matching(folder, pattern, change):
+    """For the tensors whose names start with a pattern. A `change` of None removes them."""
+    for file in Path(folder).glob("*.safetensors"):
+        with safetensors.safe_open(file, "pt") as opened:
+            metadata = opened.metadata()
+        tensors = safetensors.torch.load(file.read_bytes())
+        for name in [name for name in tensors if re.match(pattern, name)]:
+            tensor = tensors.pop(name)
+            tensors |= {name: change(tensor)} if change else {}
+        safetensors.torch.save_file(tensors, file, metadata)
+    return folder
 
 
 def load(folder, ranks=1, dtype=torch.float32, device="cpu"):

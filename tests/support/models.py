@@ -1,7 +1,9 @@
 """Small models, built on the spot."""
 
+import os
 from pydoc_data.topics import topics
 
+import huggingface_hub
 import tokenizers
 import torch
 import transformers
@@ -32,6 +34,13 @@ def build(config, seed=0):
 
 def llama(seed=0, **changes):
     return build(transformers.LlamaConfig(**SMALL | changes), seed)
+
+
+def smollm2():
+    """The published model, from the folder that SGLANG_ACCEL_TEST_MODEL names or from the Hub."""
+    return os.environ.get("SGLANG_ACCEL_TEST_MODEL") or huggingface_hub.snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+    )
 
 
 def trained_llama(device, family=transformers.LlamaConfig, **changes):

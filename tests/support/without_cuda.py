@@ -14,11 +14,6 @@ def change():
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.cuda.synchronize = lambda *_: None
 
-    # Qwen's image processor imports a model that names these, and never calls them.
-    norm = "qk_gemma_rmsnorm"
-    for name in ("sigmoid_mul", norm, f"{norm}_with_gate", "qkvzba_split_reshape_cat_contiguous"):
-        setattr(torch.ops.sgl_kernel, f"fused_{name}_cpu", None)
-
     _lose_released_weights()
 
 

@@ -28,7 +28,7 @@ def hand_over(address):
     """Returns only in a process that has to do its own work."""
     if "--multiprocessing-fork" in sys.argv:
         code = sys.orig_argv[sys.orig_argv.index("-c") + 1]
-    elif os.path.basename(sys.argv[0]) == "driver.py":
+    elif os.path.basename(sys.argv[0]) in ("driver.py", "load_only.py"):
         code = None
     else:
         return

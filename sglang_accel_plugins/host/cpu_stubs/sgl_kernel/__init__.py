@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+import torch
+
 
 class _StandIn:
     def __init__(self, name: str) -> None:
@@ -39,3 +41,17 @@ class _Submodules:
 
 
 sys.meta_path.insert(0, _Submodules())
+
+# The modules of Qwen3.5 and Gemma 4 look these up as they are imported.
+for _operator in (
+    "fused_sigmoid_mul_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+    "gemma_qkv_rmsnorm_cpu",
+    "gemma_rmsnorm_residual_scalar_cpu",
+    "gemma_dual_rmsnorm_residual_scalar_cpu",
+    "gemma4_fused_routing_cpu",
+    "gemma_routing_post_topk_cpu",
+):
+    setattr(torch.ops.sgl_kernel, _operator, _StandIn(f"sgl_kernel.{_operator}"))

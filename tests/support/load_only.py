@@ -1,0 +1,160 @@
+"""Load models as a rank does, and save what each then holds: load_only.py PLAN
+
+PLAN is a JSON list of [flags, updates, file]. An update is a checkpoint's folder, or a file of
+tensors. There is no forward pass, so this also covers models that the CPU engine cannot run. Each
+model gets a fork, since a process can load only one.
+"""
+
+import importlib
+import json
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+
+class Loaded(BaseException):
+    pass
+
+
+def decoded(implementation):
+    """A plugin's matrix, with its outputs in the order of the host's layer."""
+    from sglang_accel_plugins.kernels import packed
+
+    if hasattr(implementation, "parts"):
+        return torch.cat([decoded(part) for part in implementation.parts.values()])
+    weight = implementation.weight
+    if isinstance(weight, packed.PackedWeight):
+        values = packed.dequantize(weight).T
+        return torch.cat([values[0::2], values[1::2]]) if weight.gated else values
+    scales = weight.scales.repeat_interleave(weight.row_group, 0)
+    return weight.codes.float() * scales.repeat_interleave(weight.column_group, 1)
+
+
+def weights_of(model):
+    """Every parameter, decoded to the values that it stands for."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for name, module in model.named_modules():
+        method = getattr(module, "quant_method", None)
+        if hasattr(method, "implementation"):
+            values = decoded(method.implementation)
+            for start, shard in getattr(method, "unquantized", {}).items():
+                values[start : start + len(shard)] = shard
+            weights[f"{name}.weight"] = values
+    for name, module in model.named_modules():
+        if getattr(module, "is_kv_shared_layer", False):  # Its own k and v are never written.
+            weights[f"{name}.qkv_proj.weight"] = weights[f"{name}.qkv_proj.weight"][: module.q_size]
+    for name, codes in weights.items():
+        if codes.dtype == torch.float8_e4m3fn:  # SGLang's, with a scale for each shard.
+            scale = weights[f"{name}_scale"].reshape(*codes.shape[:-2], -1, 1, 1)
+            shards = codes.float().unflatten(-2, (scale.shape[-3], -1))
+            weights[name] = (shards * scale).flatten(-3, -2)
+    for name in [name for name in weights if name.endswith(".experts.0.w1.weight")]:
+        weights |= as_fused_experts(weights, name.removesuffix(".0.w1.weight"))
+    return {name: weight.detach().float().clone() for name, weight in weights.items()}
+
+
+def as_fused_experts(weights, layer):
+    """With ModelOpt, SGLang builds Mixtral's experts of linear layers."""
+    w1, w2, w3 = (
+        torch.stack(
+            [w for n, w in weights.items() if re.fullmatch(rf"{layer}.\d+.{own}.weight", n)]
+        )
+        for own in ("w1", "w2", "w3")
+    )
+    return {f"{layer}.w13_weight": torch.cat([w1, w3], 1), f"{layer}.w2_weight": w2}
+
+
+def state_of(runner):
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    from sglang_accel_plugins.host.loading import Load
+
+    return {
+        "weights": weights_of(runner.model),
+        "kv_scales": {
+            name: (module.layer_id, module.k_scale_float, module.v_scale_float)
+            for name, module in runner.model.named_modules()
+            if isinstance(module, RadixAttention)
+        },
+        "held": [
+            name
+            for name, module in runner.model.named_modules()
+            if hasattr(getattr(module, "quant_method", None), "implementation")
+        ],
+        "report": Load.finished.report,
+    }
+
+
+def prepare_host():
+    from sglang.srt.layers.quantization import modelopt_quant
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+
+    def stop(runner):
+        raise Loaded(runner)
+
+    ModelRunner.alloc_memory_pool = stop
+    # Qwen3-Next and Kimi K3 ask for the GPU as they are built, and DeepSeek V4 for a rotary
+    # embedding that SGLang has only in its general form.
+    torch.get_device_module = lambda *_: torch.cpu
+    torch.cuda.Stream = torch.cpu.Stream
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])
+    # SGLang's own FP8 layers need a GPU to put their weights in the order of its kernels.
+    for method in (modelopt_quant.ModelOptFp8LinearMethod, modelopt_quant.ModelOptFp8MoEMethod):
+        method.process_weights_after_loading = lambda *_: None
+
+
+def update(runner, path):
+    if os.path.isdir(path):
+        answer = runner.weight_updater.update_weights_from_disk(path, "auto")
+    else:
+        tensors = list(safetensors.torch.load_file(path).items())
+        direct = "direct" if path.endswith("direct") else None
+        answer = runner.weight_updater.update_weights_from_tensor(tensors, load_format=direct)
+    return state_of(runner) | {"answer": answer}
+
+
+def load(benchmark, flags, updates):
+    sys.argv = ["load_only", *flags]
+    try:
+        benchmark.cli_main()
+    except Loaded as loaded:
+        from sglang_accel_plugins.host.loading import Load
+
+        [runner] = loaded.args
+        as_loaded = state_of(runner)["kv_scales"]
+        Load.finished.settle_kv_cache(torch.float8_e4m3fn)  # As on a GPU.
+        return state_of(runner) | {
+            "kv_scales_as_loaded": as_loaded,
+            "updates": [update(runner, path) for path in updates],
+        }
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        return {"error": str(error), "type": type(error).__name__}
+
+
+def main(plan):
+    prepare_host()
+    renamed = importlib.util.find_spec("sglang.benchmark.model_batch")
+    benchmark = importlib.import_module(renamed.name if renamed else "sglang.benchmark.one_batch")
+    for flags, updates, file in plan:
+        if not (child := os.fork()):
+            os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{file}.rendezvous"
+            try:
+                torch.save(load(benchmark, flags, updates), file)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        os.waitpid(child, 0)
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))
