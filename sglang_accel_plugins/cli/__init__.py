@@ -5,13 +5,24 @@ import io
 import sys
 from collections.abc import Sequence
 
-from sglang_accel_plugins.cli import compare, doctor, generate, inspect, one_batch, quantize, tune
+from sglang_accel_plugins.cli import (
+    compare,
+    doctor,
+    generate,
+    inspect,
+    one_batch,
+    quantize,
+    serve,
+    tune,
+)
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.versions import installed_version
 
 COMMANDS = {
     "doctor": doctor,
     "generate": generate,
+    "serve": serve,
     "compare": compare,
     "tune": tune,
     "inspect": inspect,
@@ -27,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="sglang-accel", description="Check, try and measure accelerator plugins for SGLang."
     )
+    version = f"%(prog)s {installed_version('sglang-accel-plugins')}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         commands.add_parser(name, help=module.__doc__)

@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sglang_accel_plugins import texts
 from sglang_accel_plugins.errors import AccelError
 
-SAMPLE_LENGTH = 256
+SAMPLE_LENGTH = FEWEST_TOKENS = 256
+TOO_LITTLE = "There is too little text"
 _AT_ONCE = 8
 """Enough tokens for the paths that only large prefills take."""
 
@@ -21,11 +23,26 @@ class Scores(NamedTuple):
     likeliest: list[int]
 
 
-def score(running: Any, text: Sequence[texts.Text] | None, count: int, longest: int) -> Scores:
+def read_text(file: Path | None, count: int) -> list[texts.Text]:
+    text = texts.read(file or texts.SCORING_TEXT, count, SAMPLE_LENGTH)
+    if all(isinstance(each.content, str) for each in text):  # No token is shorter than a byte.
+        _check_enough(sum(len(str(each.content).encode(errors="replace")) for each in text))
+    return text
+
+
+def _check_enough(tokens: int) -> None:
+    if tokens < FEWEST_TOKENS:
+        raise AccelError(
+            f"{TOO_LITTLE}: at most {tokens} tokens would be scored, and a choice needs "
+            f"{FEWEST_TOKENS}. Use a longer --text, or more --samples."
+        )
+
+
+def score(running: Any, text: Sequence[texts.Text], count: int, longest: int) -> Scores:
     tokenizer = running.tokenizer_manager.tokenizer
     samples = texts.tokenize(text, tokenizer, count, min(SAMPLE_LENGTH, longest))
-    if not (samples := [sample for sample in samples if len(sample) > 1]):
-        raise AccelError("The text has no paragraph or line of two tokens, so nothing is scored.")
+    samples = [sample for sample in samples if len(sample) > 1]
+    _check_enough(sum(len(sample) - 1 for sample in samples))
     scores = Scores([], [], [])
     for first in range(0, len(samples), _AT_ONCE):
         answers = running.generate(

@@ -5,13 +5,12 @@ import datetime
 import math
 import os
 import shlex
-import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sglang_accel_plugins import texts
 from sglang_accel_plugins.cli import (
     accuracy,
     chart,
@@ -22,7 +21,7 @@ from sglang_accel_plugins.cli import (
     variants,
 )
 from sglang_accel_plugins.cli.measure import Workload, measure
-from sglang_accel_plugins.cli.terminal import printable
+from sglang_accel_plugins.cli.terminal import printable, say
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.files import write_json, write_text
 from sglang_accel_plugins.settings import flag_of
@@ -47,16 +46,20 @@ _SIZES: dict[str, tuple[str, Any, Any]] = {
     "repeats": ("timings of each kind, after a warm-up", 5, 1),
     "samples": (f"pieces of the text to score, of up to {accuracy.SAMPLE_LENGTH} tokens", 32, 8),
 }
+_OF_A_DRY_RUN = (
+    "This was a dry run, so its times say nothing about a GPU. Weights are counted in the model's "
+    "own type."
+)
 
 
 def main(arguments: Sequence[str]) -> int:
     options, shared = host_flags.parse(new_parser(), _attach_variants(arguments))
-    text = texts.read(options.text) if options.text else None
     json_file, chart_file = _files(options)
     device = host_flags.device_for(shared)
     dry = device == "cpu"
     defaults = {name: few if dry else many for name, (_, many, few) in _SIZES.items()}
     workload = Workload(*(getattr(options, name) or size for name, size in defaults.items()))
+    text = accuracy.read_text(options.text, workload.samples)
     prefer = options.prefer or ("memory" if dry else "speed")
     planned = variants.plan(shared, options.variant or (), options.baseline, device)
 
@@ -69,15 +72,19 @@ def main(arguments: Sequence[str]) -> int:
         "versions": installed_versions(*_LIBRARIES),
         "workload": asdict(workload),
     }
+    logs = json_file.with_name(f"{json_file.stem}-logs")
+    say(f"{'This is a dry run on the CPU. ' * dry}The engines' logs go to {logs}.")
     for number, variant in enumerate(planned, 1):
-        print(printable(f"[{number}/{len(planned)}] {variant.name}"), file=sys.stderr, flush=True)
         flags = [*_FLAGS, *variant.flags]
         run: results.Run = {
             "name": variant.name,
             "flags": flags,
             "command": _command(variant.serving, dry),
+            "log": str(log := logs / f"{number}.log"),
         }
-        run |= isolated.run(measure, flags, workload, text)
+        run |= _measure(f"[{number}/{len(planned)}] {variant.name}", log, flags, workload, text)
+        if number == 1 and run.get("error", "").startswith(accuracy.TOO_LITTLE):
+            raise AccelError(run["error"])
         runs.append(run)
         if scores := run.pop("scores", None):
             stock_scores = scores if number == 1 else stock_scores
@@ -98,9 +105,27 @@ def main(arguments: Sequence[str]) -> int:
 
     lines = [f"Wrote {json_file} and {chart_file}.", "", best["reason"], best["command"] or ""]
     if dry:
-        lines.insert(0, "This was a dry run, so its times say nothing about a GPU.")
+        lines.insert(0, _OF_A_DRY_RUN)
+        if best["command"]:
+            lines.insert(
+                -1, "The command is for a GPU. Here, `sglang-accel serve` takes its flags."
+            )
     print(results.table(runs), "\n".join(map(printable, lines)).rstrip(), sep="\n")
     return int(any("error" in run for run in runs))
+
+
+def _measure(label: str, log: Path, *arguments: Any) -> results.Run:
+    """One row, with its line of progress."""
+    say(label, end=" ... ")
+    start = time.monotonic()
+    try:
+        log.parent.mkdir(exist_ok=True)
+        run = isolated.run(log, measure, *arguments)
+    except OSError as error:
+        raise AccelError(f"Cannot write the logs: {error}") from None
+    outcome = f"failed (see {log.name}) after" if "error" in run else "done in"
+    say(f"{outcome} {time.monotonic() - start:.0f} s")
+    return run
 
 
 def _command(flags: Sequence[str], dry: bool) -> str:
@@ -149,7 +174,7 @@ def _files(options: argparse.Namespace) -> tuple[Path, Path]:
         chart_file = options.chart or _writable(str(json_file.with_suffix(".svg")))
     except argparse.ArgumentTypeError as error:
         raise AccelError(f"compare {error}. Name other files with --json and --chart.") from None
-    if len({json_file, chart_file, options.text and options.text.resolve()}) < 3:
+    if len({json_file, chart_file, options.text and _real(options.text)}) < 3:
         raise AccelError("--json, --chart and --text each need a file of their own.")
     if chart_file.suffix.lower() != ".svg":
         raise AccelError(f"The chart is an SVG, so name it .svg, not {chart_file.name}.")
@@ -172,10 +197,15 @@ def _split(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"{error} in {text!r}") from None
 
 
+def _real(path: str | Path) -> Path:
+    """`Path.resolve` raises on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def _writable(text: str) -> Path:
     """Checked first, so that minutes of measuring are not lost to a typing error."""
-    path = Path(text).resolve()
-    if (path.exists() and not path.is_file()) or not (
+    path = _real(text)
+    if (os.path.lexists(path) and not path.is_file()) or not (
         path.parent.is_dir() and os.access(path.parent, os.W_OK)
     ):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")

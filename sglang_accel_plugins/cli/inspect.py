@@ -3,17 +3,19 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from sglang_accel_plugins import manager
+from sglang_accel_plugins import architectures, manager
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
 
 _HOST = "sglang"
 _SHOWN = 6
+_EXCLUDES_EXPERTS = re.compile(r"(?<!shared_)experts|(mlp|moe|feed_forward|mixer)\.?\*$")
 
 
 def new_parser() -> argparse.ArgumentParser:
@@ -40,11 +42,26 @@ def describe(files: ModelFiles) -> tuple[str | None, Checkpoint]:
 
 def examine(files: ModelFiles) -> dict[str, Any]:
     plugin, checkpoint = describe(files)
+    config = files.read_json("config.json") or {}
+    fp8_experts = checkpoint.method == "modelopt" and not any(
+        map(_EXCLUDES_EXPERTS.search, checkpoint.excluded)
+    )
+    otherwise = None if checkpoint.needs_plugin else _HOST
+    if checkpoint.method == "modelopt" and not checkpoint.not_served:
+        obstacle = architectures.obstacle(config, str(checkpoint.algorithm), fp8_experts)
+        checkpoint, otherwise = replace(checkpoint, not_served=obstacle), None
     facts = asdict(checkpoint) | {"method": checkpoint.method or None}
     facts["modules"] = dict(checkpoint.modules)
-    otherwise = None if checkpoint.needs_plugin else _HOST
-    served_by = otherwise if checkpoint.not_served else plugin or _HOST
-    return {"format": 1, **facts, "served_by": served_by}
+    facts["served_by"] = otherwise if checkpoint.not_served else plugin or _HOST
+
+    limits = []
+    if architectures.has_experts(config) and not checkpoint.not_served:
+        fate = "are left to SGLang's FP8" if fp8_experts else "stay 16-bit under every plugin"
+        limits.append(f"Its MoE experts, usually most of the weights, {fate}.")
+    name = architectures.name_of(config)
+    if name and name not in architectures.TESTED and not checkpoint.not_served:
+        limits.append(f"No plugin is tested with {name}, and SGLang may not have it.")
+    return {"format": 1, **facts, "limits": limits}
 
 
 def _of_the_host(files: ModelFiles) -> Checkpoint:
@@ -65,12 +82,13 @@ def _of_the_host(files: ModelFiles) -> Checkpoint:
 
 
 def _lines(facts: dict[str, Any]) -> list[str]:
+    limits = [f"Limit: {sentence}" for sentence in facts["limits"]]
     if not facts["method"]:
-        return ["Not quantized. SGLang serves it, and a plugin can quantize it on load."]
+        return ["Not quantized. A plugin can quantize its dense linear layers on load.", *limits]
     modules = [f"{name}: {own or 'none'}" for name, own in facts["modules"].items()]
     why_not, otherwise = (
         facts["not_served"],
-        "SGLang's own code" if facts["served_by"] else "nobody",
+        "SGLang's own code, if that knows the format" if facts["served_by"] else "nobody",
     )
     rows = {
         "Method": facts["method"],
@@ -83,7 +101,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         "Served by": f"{otherwise}: {why_not}" if why_not else f"{facts['served_by']} plugin",
     }
     lines = [f"{label + ':':12}{value}" for label, value in rows.items() if value]
-    return lines + [f"Warning: {sentence}" for sentence in facts["disagreements"]]
+    return lines + limits + [f"Warning: {sentence}" for sentence in facts["disagreements"]]
 
 
 def _some(items: Sequence[str]) -> str:

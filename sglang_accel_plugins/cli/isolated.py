@@ -9,7 +9,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError, explain
@@ -20,24 +21,20 @@ _KEPT_LOG = 1 << 16
 _CAUSE = re.compile(r"^(?:[\w.]+\.|sglang serve: )?((?:\w*Error|Exception|error): .+)$", re.M)
 
 
-def run(work: Callable[..., Result], *arguments: Any) -> Result:
+def run(log: Path, work: Callable[..., Result], *arguments: Any) -> Result:
     """What `work` returns, or {"error": why it did not}. No process of it outlives this call."""
     _quieten_tracker()
+    log.write_bytes(b"")
     context = multiprocessing.get_context("spawn")
-    (results, sender), (log, writer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(work, arguments, sender, writer))
+    results, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(work, arguments, sender, log))
     process.start()
     sender.close()
-    writer.close()
-    tail = b""
     try:
-        while log in wait([log, results]) and (chunk := os.read(log.fileno(), _KEPT_LOG)):
-            os.write(2, chunk)
-            tail = (tail + chunk)[-_KEPT_LOG:]
         result: Result = results.recv()
         return result
     except EOFError:
-        return {"error": cause_in(tail.decode(errors="replace"))}
+        return {"error": cause_in(log.read_bytes()[-_KEPT_LOG:].decode(errors="replace"))}
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid or 0, signal.SIGKILL)
@@ -60,12 +57,13 @@ def _quieten_tracker() -> None:
 
 
 def _child(
-    work: Callable[..., Result], arguments: tuple[Any, ...], sender: Connection, log: Connection
+    work: Callable[..., Result], arguments: tuple[Any, ...], sender: Connection, log: Path
 ) -> None:
     os.setsid()  # So that the engine's workers can be ended with it.
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(log.fileno(), stream.fileno())
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
     try:
         sender.send(work(*arguments))
     except SystemExit as error:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tqdm import tqdm
-
 from sglang_accel_plugins.cli import accuracy, host_flags
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import engine
@@ -24,29 +22,26 @@ class Workload:
     samples: int
 
 
-def measure(
-    flags: Sequence[str], workload: Workload, text: Sequence[Text] | None
-) -> dict[str, Any]:
+def measure(flags: Sequence[str], workload: Workload, text: Sequence[Text]) -> dict[str, Any]:
     """Random weights, or an engine without a tokenizer, get no `scores`."""
     with engine.running(host_flags.prepare(flags)) as running:
         import torch
 
         info = running.get_server_info()
         _check_room(info, workload)
+        memory = info["accel_memory"]
         figures = {
             "gpu": torch.cuda.get_device_name() if info["device"] == "cuda" else None,
             "accel_plugins": info["accel_plugins"],
-            **info["accel_memory"],
+            "weight_bytes": memory.get("own_type_bytes", memory["weight_bytes"]),
+            "load_peak_bytes": memory["load_peak_bytes"],
         }
-        with tqdm(desc="Measuring", total=1 + len(workload.batch_sizes), leave=False) as progress:
-            if info["load_format"] != "dummy" and running.tokenizer_manager.tokenizer is not None:
-                longest = info["max_req_input_len"] - 2
-                figures["scores"] = accuracy.score(running, text, workload.samples, longest)
-            figures["batches"] = batches = {}
-            for size in workload.batch_sizes:
-                progress.update()
-                batches[str(size)] = _time_batch(running, size, workload)
-        return figures
+        print("Measuring", flush=True)
+        if info["load_format"] != "dummy" and running.tokenizer_manager.tokenizer is not None:
+            longest = info["max_req_input_len"] - 2
+            figures["scores"] = accuracy.score(running, text, workload.samples, longest)
+        batches = {str(size): _time_batch(running, size, workload) for size in workload.batch_sizes}
+        return figures | {"batches": batches}
 
 
 def _check_room(info: dict[str, Any], workload: Workload) -> None:

@@ -5,16 +5,16 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from sglang_accel_plugins import texts
+from sglang_accel_plugins import architectures, texts
 from sglang_accel_plugins.checkpoint import ModelFiles
-from sglang_accel_plugins.cli import inspect
+from sglang_accel_plugins.cli import inspect, out_folder
 from sglang_accel_plugins.cli.host_flags import positive
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.files import new_folder
 from sglang_accel_plugins.modelopt_fp8 import config
 from sglang_accel_plugins.requirements import library_problems
 
@@ -23,34 +23,55 @@ _LIBRARIES = {"nvidia-modelopt": ">=0.49,<0.50", "accelerate": ">=1", "transform
 
 def main(arguments: Sequence[str]) -> int:
     options = new_parser().parse_args(arguments)
-    out = options.out.resolve()
+    out = Path(os.path.realpath(options.out))
+    try:
+        is_tested = _quantize(options, out)
+    except OSError as error:
+        raise AccelError(f"Cannot write {out}: {error}") from None
+    serving = f"Serve it with: sglang serve --model-path {shlex.quote(str(out))}"
+    print(printable(f"Wrote {out}. {serving if is_tested else 'SGLang may not load it.'}"))
+    return 0
+
+
+def _quantize(options: argparse.Namespace, out: Path) -> bool:
+    """Returns whether such a checkpoint is known to load."""
     # All that is quick to check comes before the libraries, which take half a minute to import.
-    _check_place(out, options)
-    if method := inspect.examine(ModelFiles(options.model, options.revision))["method"]:
+    inputs = [Path(given) for given in (options.model, options.calibration) if given]
+    out_folder.check(out, inputs, options.force)
+    files = ModelFiles(options.model, options.revision)
+    if method := inspect.describe(files)[1].method:
         raise AccelError(f"{options.model} is already quantized ({method}). Use the 16-bit model.")
-    own = texts.read(options.calibration) if options.calibration else None
+    model_config = files.read_json("config.json") or {}
+    if (doubt := _doubt(model_config, options.algorithm)) and not options.any_architecture:
+        raise AccelError(f"{doubt} To write it all the same, add --any-architecture.")
+    sizes = (options.samples, options.max_length)
+    own = texts.read(options.calibration, *sizes) if options.calibration else None
     if problems := list(library_problems(_LIBRARIES)):
         raise AccelError(f"quantize needs the modelopt-fp8 extra. {' '.join(map(str, problems))}")
 
-    try:
-        with contextlib.redirect_stdout(sys.stderr), new_folder(out, options.force) as draft:
-            from sglang_accel_plugins.modelopt_fp8 import export
+    with contextlib.redirect_stdout(sys.stderr), out_folder.writing(out, options.force) as draft:
+        from sglang_accel_plugins.modelopt_fp8 import export
 
-            source = export.Source(
-                options.model, options.revision, options.trust_remote_code, options.dtype
-            )
-            model, tokenizer = source.load(options.device)
-            longest = getattr(model.config, "max_position_embeddings", None) or options.max_length
-            length = min(options.max_length, longest)
-            samples = texts.tokenize(own, tokenizer, options.samples, length)
-            export.calibrate(model, options.algorithm, options.kv_cache, samples)
-            export.write(model, tokenizer, draft)
-    except OSError as error:
-        raise AccelError(f"Cannot write {out}: {error}") from None
-    print(
-        printable(f"Wrote {out}. Serve it with: sglang serve --model-path {shlex.quote(str(out))}")
-    )
-    return 0
+        source = export.Source(files, options.trust_remote_code, options.dtype)
+        model, tokenizer = source.load(architectures.name_of(model_config), options.device)
+        export.check_room(model, draft)
+        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        length = min(options.max_length, longest or options.max_length)
+        text = own or texts.for_calibration(bool(tokenizer.chat_template))
+        samples = texts.tokenize(text, tokenizer, options.samples, length)
+        export.calibrate(model, options.algorithm, options.kv_cache, samples)
+        export.write(model, tokenizer, draft)
+    return not doubt
+
+
+def _doubt(model_config: Mapping[str, Any], algorithm: str) -> str | None:
+    """Why the checkpoint cannot be promised to load."""
+    if obstacle := architectures.obstacle(model_config, algorithm):
+        fix = "" if architectures.obstacle(model_config, config.STATIC) else " Use --algorithm FP8."
+        return f"This model would not load in {algorithm}: {obstacle}.{fix}"
+    if (name := architectures.name_of(model_config)) not in architectures.TESTED:
+        return f"The architecture {name} is not among those that are known to load in FP8."
+    return None
 
 
 def new_parser() -> argparse.ArgumentParser:
@@ -80,19 +101,6 @@ def new_parser() -> argparse.ArgumentParser:
     )
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-    add("--force", action="store_true", help="replace a checkpoint at OUT")
+    add("--any-architecture", action="store_true", help="also a model that may not load in SGLang")
+    add("--force", action="store_true", help="replace a checkpoint at OUT; other files there stay")
     return parser
-
-
-def _check_place(out: Path, options: argparse.Namespace) -> None:
-    for needed in filter(None, (options.model, options.calibration)):
-        if os.path.exists(needed) and Path(needed).resolve().is_relative_to(out):
-            raise AccelError(f"Writing {out} would replace {needed}. Name another folder.")
-    if os.path.ismount(out) or out == Path.cwd():
-        raise AccelError(f"{out} cannot be replaced whole. Name a new folder inside it.")
-    if not os.path.exists(out) or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / "hf_quant_config.json").is_file():
-        raise AccelError(f"{out} exists, and is no ModelOpt checkpoint. Name another folder.")
-    if not options.force:
-        raise AccelError(f"{out} exists. Name another folder, or replace it with --force.")

@@ -1,16 +1,18 @@
 """What `compare` measures: stock, and the user's variants or those that the plugins suggest."""
 
 import shlex
-import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sglang_accel_plugins import manager
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli import host_flags, inspect
-from sglang_accel_plugins.cli.terminal import printable
+from sglang_accel_plugins.cli.terminal import say
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.settings import flag_of
+
+# Both are HQQ on the same kernels, so the first is tried only where the second cannot run.
+_TWINS = {"int4wo-64": "gemlite-32-4-64"}
 
 
 class Variant(NamedTuple):
@@ -47,13 +49,22 @@ def plan(
     else:
         stock = Variant("stock", [*shared, *all_off], [*shared, *(undo or owner_off)])
         if checkpoint.method:
-            _say("The model is quantized, and so is stock. For 16 bits, add --baseline MODEL.")
+            say("The model is quantized, and so is stock. For 16 bits, add --baseline MODEL.")
 
-    variants = list(given or _suggested(checkpoint, device, known.tp_size))
+    variants = list(given) or _distinct([*_suggested(checkpoint, device, known.tp_size)])
     if not given and baseline and not checkpoint.needs_plugin:
         variants.insert(0, owner_off or all_off)  # SGLang's own code on the checkpoint.
     named = {shlex.join(own) or "no further flags": [*shared, *own] for own in variants}
     return [stock, *(Variant(name, flags, flags) for name, flags in named.items())]
+
+
+def _distinct(variants: list[list[str]]) -> list[list[str]]:
+    twins = ([_TWINS.get(word, word) for word in own] for own in variants)
+    return [
+        own
+        for own, twin in zip(variants, twins, strict=True)
+        if twin == own or twin not in variants
+    ]
 
 
 def _suggested(checkpoint: Checkpoint, device: str, ranks: int) -> Iterator[list[str]]:
@@ -63,13 +74,9 @@ def _suggested(checkpoint: Checkpoint, device: str, ranks: int) -> Iterator[list
         try:
             own = [shlex.split(v) for v in plugin.ask("accel_variants", ranks=ranks, **facts) or ()]
         except manager.FAULTS as error:
-            _say(f"Not trying {name}, which failed: {explain(error)}")
+            say(f"Not trying {name}, which failed: {explain(error)}")
             continue
         if own and (problems := [problem for problem in plugin.problems(device) if problem.blocks]):
-            _say(f"Not trying {name}. {' '.join(map(str, problems))}")
+            say(f"Not trying {name}. {' '.join(map(str, problems))}")
         else:
             yield from own
-
-
-def _say(sentence: str) -> None:
-    print(printable(sentence), file=sys.stderr)

@@ -48,11 +48,6 @@ def accel_problems(device: str) -> Iterable[Problem]:
 
 
 @hookimpl
-def accel_variants() -> list[str]:
-    return ["--plugin flashinfer"]
-
-
-@hookimpl
 def accel_check(engine: EngineInfo) -> None:
     check_16_bits("The flashinfer plugin", engine)
     if engine.deterministic:

@@ -80,8 +80,9 @@ def accel_problems(device: str) -> Iterable[Problem]:
 @hookimpl
 def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
     if checkpoint is None:
-        names = ("int4wo-64", "int8wo", "fp8dq-per_row" if has_fp8(device) else "int8dq")
-        return [f"--torchao-config {name}" for name in names]
+        wide = ("int8wo", "fp8dq-per_row" if has_fp8(device) else "int8dq")
+        four_bits = prefill.variants("--torchao-config int4wo-64", device)
+        return [*four_bits, *(f"--torchao-config {name}" for name in wide)]
     if checkpoint.method != config.METHOD:
         return []
     narrow = any(scheme.bits <= prefill.MOST_BITS for scheme in config.schemes_of(checkpoint))

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
@@ -18,12 +19,18 @@ DRY = ("--device", "cpu")
 WARM = {"variables": NO_RENDEZVOUS, "warm": True}
 
 
-def test_it_tries_what_applies_and_chooses(old_host, llama, tmp_path):
+def test_it_tries_what_applies_and_chooses(old_host, tmp_path):
+    llama = models.save(models.llama().bfloat16(), tmp_path / "model")
     outcome, document, runs = compare(old_host, tmp_path, llama, "--accuracy-budget", "50%")
     assert {name: list(run["accel_plugins"]) for name, run in runs.items()} == SUGGESTED
     assert (document["format"], document["complete"]) == (1, True)
     assert document["versions"]["sglang"] == old_host.version
-    assert "[7/7] --torchao-config fp8dq-per_row" in outcome.log
+    _, *progress = outcome.log.splitlines()
+    assert [line.split(" ... done in ")[0][6:] for line in progress] == list(SUGGESTED)
+    assert all("Measuring" in Path(run["log"]).read_text() for run in runs.values())
+    figures = {(run["weight_bytes"], run["accuracy"]["perplexity"]) for run in runs.values()}
+    assert len(figures) == len(runs)
+    assert "The command is for a GPU" in outcome.output
 
     stock, packed = runs["stock"], runs[FOUR_BITS]
     (before, theirs), (after, ours) = (scored(llama, reference.load(llama, b)) for b in (None, 4))
@@ -38,8 +45,8 @@ def test_it_tries_what_applies_and_chooses(old_host, llama, tmp_path):
     # The text is long enough for the FP8 prefill to have its part in the score.
     assert runs[f"{FOUR_BITS} --torchao-prefill fp8"]["accuracy"] != packed["accuracy"]
 
-    # Each of 294,912 weights goes from 4 bytes to half a byte, plus 8 bytes for each 64.
-    assert stock["weight_bytes"] - packed["weight_bytes"] == 294_912 * (4 - 0.5 - 8 / 64)
+    # Each of 294,912 weights goes from bf16's 2 bytes to half a byte, plus 4 bytes for each 64.
+    assert stock["weight_bytes"] - packed["weight_bytes"] == 294_912 * (2 - 0.5 - 4 / 64)
     times = [run["batches"]["1"]["prefill_ms"]["median"] for run in (packed, stock)]
     assert packed["ratios"]["prefill_1"] == times[0] / times[1]
 
@@ -87,9 +94,10 @@ def test_no_engine_is_left_behind(old_host, llama, tmp_path, number):
     command = ["env", "--default-signal=INT", *ACCEL]
     command += ["compare", llama, *DRY, "--json", str(tmp_path / "out.json")]
     command += ["--load-format", "dummy", "--variant", "--plugin gemlite", "--repeats", "20"]
-    with old_host.start(command, dry=False, **WARM) as (process, read):
+    with old_host.start(command, dry=False, **WARM) as (process, _):
         deadline = time.monotonic() + TIMEOUT
-        while "Measuring" not in read()[1].partition("[2/2]")[2]:
+        log = tmp_path / "out-logs" / "2.log"
+        while not log.exists() or "Measuring" not in log.read_text():
             assert process.poll() is None
             assert time.monotonic() < deadline
             time.sleep(0.02)

@@ -3,24 +3,20 @@
 import copy
 import json
 import math
+import os
+import resource
 import shutil
-from pydoc_data.topics import topics
+from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from sglang_accel_plugins import cli
-from sglang_accel_plugins.texts import tokenize
-from tests.support import fp8, models, reference
+from sglang_accel_plugins.texts import SCORING_TEXT, for_calibration, read, tokenize
+from tests.support import architectures, fp8, models, reference
 from tests.support.engines import CPU, request
-
-RECIPES = {
-    fp8.STATIC: "FP8_DEFAULT_CFG",
-    fp8.PER_TOKEN: "FP8_PER_CHANNEL_PER_TOKEN_CFG",
-    fp8.BLOCKS: "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
-}
 
 
 def quantize(*arguments):
@@ -37,7 +33,7 @@ def simulated(folder, algorithm, samples):
             model(torch.tensor([sample]))
 
     return mtq.quantize(
-        reference.load(folder), copy.deepcopy(getattr(mtq, RECIPES[algorithm])), run
+        reference.load(folder), copy.deepcopy(getattr(mtq, fp8.RECIPES[algorithm])), run
     )
 
 
@@ -85,16 +81,50 @@ def test_out_is_replaced_only_when_asked_and_only_by_a_whole_one(llama, tmp_path
     assert "has no model.layers.1.mlp.up_proj.weight" in capsys.readouterr().err
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before
 
+    (out / "README.md").write_text("Mine.")
     assert quantize(llama, out, *few, "--force", "--algorithm", fp8.PER_TOKEN) == 0
+    assert (out / "README.md").read_text() == "Mine."
+    assert {file.stat().st_mode for file in out.iterdir()} == {(out / "README.md").stat().st_mode}
     assert fp8.PER_TOKEN in (out / "hf_quant_config.json").read_text()
     assert list(out.parent.iterdir()) == [out]
 
 
+def test_a_file_that_cannot_be_written_is_one_line(llama, tmp_path, capsys):
+    """Past the limit on a file's size, a write fails as it does on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        code = quantize(llama, tmp_path / "out", "--samples", 1, "--max-length", 16)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert (code, last.startswith("error: Cannot write"), os.listdir(tmp_path)) == (1, True, [])
+    assert "File too large" in last
+
+
+def test_what_it_says_to_serve_loads_as_the_same_architecture(new_host, tmp_path, capsys):
+    cases = {}
+    for name in (
+        "Qwen3_5ForConditionalGeneration",
+        "Gemma4ForConditionalGeneration",
+        "Qwen3MoeForCausalLM",
+    ):
+        source, out = architectures.save(name, tmp_path / name), tmp_path / f"{name}-fp8"
+        Path(source, "preprocessor_config.json").write_text("{}")
+        assert quantize(source, out, "--kv-cache", "--samples", 2, "--max-length", 32) == 0
+        assert "Serve it with" in capsys.readouterr().out
+        assert json.loads((out / "config.json").read_text())["architectures"] == [name]
+        assert (out / "preprocessor_config.json").exists()
+        assert fp8.read_tensors(out).keys() > fp8.read_tensors(source).keys()
+        save_file({"model.norm.weight": torch.ones(1)}, out / "adapter_model.safetensors")
+        cases[name] = out, ["--enable-multimodal"] * ("Conditional" in name), []
+    for result in new_host.load(cases).values():
+        assert result.get("held"), result
+
+
 @pytest.fixture(scope="module")
 def smollm2(old_host, tmp_path_factory):
-    source = huggingface_hub.snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+    source = models.smollm2()
     out = tmp_path_factory.mktemp("smollm2") / "fp8"
     assert quantize(source, out, "--samples", 8, "--max-length", 256) == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
@@ -102,8 +132,7 @@ def smollm2(old_host, tmp_path_factory):
         tokenizer.chat_template == transformers.AutoTokenizer.from_pretrained(source).chat_template
     )
 
-    texts = [topics[key] for key in sorted(topics) if len(topics[key]) > 3000][:8]
-    long = [tokenizer.encode(text)[:256] for text in texts]
+    long = tokenize(read(SCORING_TEXT, 8, 256), tokenizer, 8, 256)
     pairs = [[token, token] for token in sorted({t for text in long for t in text})[::4]]
     calls = [
         ["generate", request(pairs, 0)],
@@ -114,7 +143,7 @@ def smollm2(old_host, tmp_path_factory):
     [result], _ = old_host.script({"engine": engine | {"quantization": "modelopt"}, "calls": calls})
     report = result["info"]["accel_plugins"]["modelopt-fp8"]
     assert (report["layers"], report["fused_norms"], report["fused_activations"]) == (120, 60, 30)
-    return source, out, tokenize(None, tokenizer, 8, 256), *result["answers"]
+    return source, out, tokenize(for_calibration(chat=True), tokenizer, 8, 256), *result["answers"]
 
 
 @torch.no_grad()

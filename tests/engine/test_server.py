@@ -2,10 +2,16 @@
 
 import sys
 
+import pytest
 import transformers
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import models, reference
-from tests.support.engines import SERVE, request
+from tests.support.engines import ACCEL, SERVE, request
+
+# On a rank, in two layers: half a byte for each weight, and two fp32 numbers for each group.
+_IN_64S, _IN_32S = (128 + 64 + 192) * 128, 96 * 128
+HELD = 2 * ((_IN_64S + _IN_32S) // 2 + 8 * (_IN_64S // 64 + _IN_32S // 32))
 
 
 def test_sglang_serve_at_tp_2(host, tmp_path):
@@ -14,19 +20,38 @@ def test_sglang_serve_at_tp_2(host, tmp_path):
     folder = models.save(models.build(transformers.Qwen2Config(**models.SMALL | changes)), tmp_path)
     flags = ["--torchao-config", "gemlite-32-4-64", "--tp", "2", "--tokenizer-worker-num", "2"]
 
-    with host.serve([*SERVE, "--model-path", folder, *flags]) as (send, log):
+    # `sglang-accel serve` has to set up its dry run by itself. It then is `sglang serve`.
+    is_ours = host.version == "0.5.23"
+    command = [*ACCEL, "serve", folder, "--device", "cpu"] if is_ours else [*SERVE, folder]
+
+    with host.serve([*command, *flags, "--enable-metrics"], dry=not is_ours, warm=True) as (
+        send,
+        log,
+    ):
         answers = send("/generate", request(models.prompts(1, 3, 70)))
         infos = [send("/server_info") for _ in range(8)]
-        assert log().count("accel plugin gemlite: backend=reference") == 2
+        metrics = [s for f in text_string_to_metric_families(send("/metrics")) for s in f.samples]
+        assert log().count(f"layers=8 weight_bytes={HELD} weight_share=") == 2
 
     reference.assert_matches(answers, reference.load(folder, bits=4, ranks=2))
     assert infos[0]["version"] == host.version
+    total = infos[0]["accel_memory"]["weight_bytes"]
+    for name, value in {
+        "plugin_active": 1,
+        "plugin_weight_bytes": HELD,
+        "model_weight_bytes": total,
+    }.items():
+        own = [sample for sample in metrics if sample.name == f"sglang_accel:{name}"]
+        assert {s.labels["tp_rank"]: s.value for s in own} == {"0": value, "1": value}
+        assert {s.labels.get("plugin", "gemlite") for s in own} == {"gemlite"}
     for info in infos:
         assert info["accel_plugins"] == {
             "gemlite": {
                 "backend": "reference",
                 "scheme": "gemlite-32-4-64",
                 "layers": 8,
+                "weight_bytes": HELD,
+                "weight_share": pytest.approx(HELD / total, abs=1e-4),
                 "fp8_prefill": 0,
                 "fused_norms": 4,
                 "fused_activations": 2,

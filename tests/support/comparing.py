@@ -16,10 +16,8 @@ PARAGRAPHS = [" ".join(text.split()) for text in PARAGRAPHS]
 FOUR_BITS = "--torchao-config gemlite-32-4-64"
 SUGGESTED = {  # For a 16-bit model, with the plugins that each turns on.
     "stock": [],
-    "--plugin flashinfer": ["flashinfer"],
     FOUR_BITS: ["gemlite"],
     f"{FOUR_BITS} --torchao-prefill fp8": ["gemlite"],
-    "--torchao-config int4wo-64": ["torchao"],
     "--torchao-config int8wo": ["torchao"],
     "--torchao-config fp8dq-per_row": ["torchao"],
 }

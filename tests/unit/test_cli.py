@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from importlib import metadata
 
 import pytest
 
@@ -13,7 +14,8 @@ from tests.support.engines import ACCEL
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["serve"], "invalid choice"),
+        (["server"], "invalid choice"),
+        (["serve"], "name a model"),
         (["tune", "--plugin", "gemlite"], "name a model"),
         (["generate", "--prompt", ""], "the prompt is empty"),
         (["compare", "m", "--accuracy-budget", "nan"], "not a percentage"),
@@ -55,6 +57,26 @@ def test_compare_stops_before_it_measures(arguments, message, tmp_path, monkeypa
     assert cli.main(["compare", str(tmp_path), *arguments]) == 1
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_too_little_text_is_refused_at_once(llama, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("Hi")
+    given = ["--text", str(tmp_path / "a.txt"), "--json", str(tmp_path / "a.json")]
+    assert cli.main(["compare", llama, *given]) == 1
+    assert "too little text: at most 2 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        (["--version"], f"sglang-accel {metadata.version('sglang-accel-plugins')}"),
+        (["serve", "--help"], "--torchao-config"),
+    ],
+)
+def test_version_and_help(arguments, shown, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(arguments)
+    assert shown in capsys.readouterr().out
 
 
 def test_any_text_prints_in_an_ascii_locale(tmp_path):

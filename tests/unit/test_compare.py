@@ -81,6 +81,33 @@ def test_choice(prefer, budget, best):
     assert choice.choose(runs, prefer, budget)["command"] == f"serve {best}"
 
 
+@pytest.mark.parametrize(
+    ("others", "reason"),
+    [
+        (
+            [run("rough", 2, 500, 13), run("near", 4, 500, 10.6), run("slow", 9, 500, 10.55)],
+            "stock, since each variant that gains more than 2% is over that budget. The nearest "
+            "miss is near: 0.50x stock's time, and +6.0% perplexity.",
+        ),
+        (
+            [run("fine", 6, 500, 10.1), run("near", 4, 500, 10.6)],
+            "0.75x stock's time, and +1.0% perplexity. The nearest miss is near: 0.50x stock's "
+            "time, and +6.0% perplexity.",
+        ),
+        (
+            [{"name": "failed", "error": "No."}],
+            "stock, since no variant could be measured. 1 of 1 variants failed.",
+        ),
+        (
+            [run("same", 8, 500, 10)],
+            "stock, since no variant that was measured gains more than 2%.",
+        ),
+    ],
+)
+def test_reason(others, reason):
+    assert choice.choose(beside_stock(*others), "speed", 5)["reason"].endswith(f": {reason}")
+
+
 def test_scores_of_other_tokens_are_not_compared():
     scores = accuracy.Scores([1, 2], [0, 0], [1, 2])
     assert accuracy.summarize(scores, scores._replace(tokens=[1, 3])) == {
@@ -116,7 +143,7 @@ def test_what_this_machine_cannot_run_is_not_tried(llama, monkeypatch, capsys):
 
 def test_fp8_checkpoint(tmp_path, capsys):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quant_algo": "FP8"}))
-    ours = ["--plugin flashinfer", "--plugin modelopt-fp8"]
+    ours = ["--plugin modelopt-fp8"]
     alone = planned(tmp_path)
     assert list(alone) == ["stock", *ours]
     assert alone["stock"].serving[-2:] == ["--no-plugin", "modelopt-fp8"]
@@ -125,6 +152,12 @@ def test_fp8_checkpoint(tmp_path, capsys):
     beside = planned(tmp_path, "--revision", "fp8", "--tp", "1", baseline="original")
     assert list(beside) == ["stock", "--no-plugin modelopt-fp8", *ours]
     assert beside["stock"].serving == ["--model-path", "original", "--tp", "1"]
+
+
+def test_stock_is_no_baseline_for_a_variant_of_fp8_that_it_lacks(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quant_algo": "FP8_PB_WO"}))
+    with pytest.raises(AccelError, match="--baseline MODEL"):
+        planned(tmp_path)
 
 
 def test_stocks_command_turns_off_what_the_shared_flags_turn_on(llama):
@@ -136,7 +169,7 @@ def test_stocks_command_turns_off_what_the_shared_flags_turn_on(llama):
 def test_torchao_checkpoint_needs_a_baseline():
     with pytest.raises(AccelError, match="--baseline MODEL"):
         planned(INT4_CHECKPOINTS / "plain")
-    assert list(planned(INT4_CHECKPOINTS / "plain", baseline="original"))[2:] == [
+    assert list(planned(INT4_CHECKPOINTS / "plain", baseline="original"))[1:] == [
         "--plugin torchao",
         "--plugin torchao --torchao-prefill fp8",
     ]
@@ -158,7 +191,7 @@ def test_cause_in_the_log(log, cause):
 
 
 HOLDS_A_LOCK = """
-import multiprocessing, signal
+import multiprocessing, pathlib, signal
 from sglang_accel_plugins.cli import isolated
 
 def worker(sender):
@@ -172,7 +205,7 @@ def work():
     return receiver.recv()
 
 if __name__ == "__main__":
-    print(isolated.run(work)["name"])
+    print(isolated.run(pathlib.Path(__file__ + ".log"), work)["name"])
 """
 
 

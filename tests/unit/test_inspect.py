@@ -92,6 +92,26 @@ def test_disagreements_are_named_and_the_own_file_counts(inspect):
     assert "disagree on the excluded layers: only one of them has a, c." in text
 
 
+MOE = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8}
+ROWS = "FP8_PER_CHANNEL_PER_TOKEN"
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "served_by", "said"),
+    [
+        (MOE, {}, HOST, "experts, usually most of the weights, stay 16-bit"),
+        (MOE, own(quant_algo="FP8"), OURS, "are left to SGLang's FP8"),
+        (MOE, own(quant_algo=ROWS, exclude_modules=["*.mlp.experts*"]), OURS, "stay 16-bit"),
+        (MOE, own(quant_algo=ROWS), None, "nobody: SGLang serves its MoE experts"),
+        ({"architectures": ["GptOssForCausalLM"]}, own(quant_algo="FP8"), None, "cannot load"),
+        ({"architectures": ["BloomForCausalLM"]}, {}, HOST, "No plugin is tested with Bloom"),
+    ],
+)
+def test_it_promises_no_more_than_would_happen(inspect, config, files, served_by, said):
+    assert inspect({CONFIG: config} | files, "--json")["served_by"] == served_by
+    assert said in inspect({})
+
+
 def test_order_null_and_absence_are_no_disagreement(inspect):
     files = own(quant_algo="FP8", kv_cache_quant_algo=None, exclude_modules=["a", "b"])
     facts = inspect(files | inline(quant_algo="fp8", ignore=["b", "a"]), "--json")

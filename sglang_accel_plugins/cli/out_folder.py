@@ -1,0 +1,139 @@
+"""The folder that `quantize` writes: it appears whole, and replaces only what `quantize` wrote."""
+
+import contextlib
+import filecmp
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from sglang_accel_plugins.checkpoint import ModelFiles
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.files import write_json
+
+MANIFEST, FORMAT = "sglang-accel.json", 1
+# What makes up a checkpoint that has no manifest.
+_CHECKPOINT = re.compile(
+    r"(hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
+_NEEDED_TO_SERVE = (".json", ".jinja", ".safetensors", ".model", ".txt", ".py")
+_HASHED = 16 << 20
+
+
+def check(out: Path, inputs: Iterable[Path], force: bool) -> None:
+    """Refuse a place that cannot take the result. `out` has no links in it."""
+    for given in inputs:
+        for file in (given, *given.rglob("*")):
+            is_reached = file == given or file.is_symlink()  # A new folder may lie in the source.
+            if is_reached and any(hop.is_relative_to(out) for hop in _hops(file)):
+                raise AccelError(f"Writing {out} would replace {file}. Name another folder.")
+    if os.path.ismount(out) or out == Path.cwd():
+        raise AccelError(f"{out} cannot be replaced whole. Name a new folder inside it.")
+    try:
+        if not os.listdir(out):
+            return
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
+        pass
+    if not (out / "hf_quant_config.json").is_file():
+        raise AccelError(f"{out} exists, and is no ModelOpt checkpoint. Name another folder.")
+    if not force:
+        raise AccelError(f"{out} exists. Name another folder, or replace it with --force.")
+
+
+def _hops(path: Path) -> Iterator[Path]:
+    """Each place that a chain of links passes through."""
+    while path.exists():
+        yield (path := Path(os.path.realpath(path.parent), path.name))
+        if not path.is_symlink():
+            yield path.resolve()
+            return
+        path = path.parent / path.readlink()
+
+
+@contextlib.contextmanager
+def writing(out: Path, force: bool) -> Iterator[Path]:
+    """Yields a folder to fill, which then appears at `out` whole. A failure leaves no trace.
+
+    Without `force`, nothing but an empty folder gives way. A finished folder that cannot be put in
+    its place is kept, and the `OSError` says where.
+    """
+    out.parent.mkdir(parents=True, exist_ok=True)
+    draft, old = (out.with_name(f".{uuid.uuid4().hex}.{kind}") for kind in ("tmp", "old"))
+    draft.mkdir()
+    try:
+        yield draft
+        for file in _files(draft):  # safetensors writes for the owner alone, whatever the umask.
+            (draft / file).chmod(draft.stat().st_mode & 0o666)
+        prints = {file: _fingerprint(draft / file) for file in _files(draft)}
+        write_json(draft / MANIFEST, {"format": FORMAT, "files": prints})
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    try:
+        if force and out.exists():
+            out.rename(old)
+        draft.rename(out)
+    except OSError as error:
+        if old.exists() and not os.path.lexists(out):
+            old.rename(out)
+        kept = f", and the earlier folder in {old}" * old.exists()
+        raise OSError(f"{error.strerror}. The result is in {draft}{kept}") from None
+    if old.exists():
+        try:
+            _delete_ours(old)
+            _carry_over(old, out)
+        except OSError as error:
+            raise OSError(f"{error}. It is written, but some earlier files are in {old}") from None
+
+
+def _files(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def _fingerprint(file: Path) -> str:
+    """Its size and the hash of its start, so that a large model is not read again."""
+    with file.open("rb") as opened:
+        return f"{file.stat().st_size}:{hashlib.sha256(opened.read(_HASHED)).hexdigest()}"
+
+
+def _delete_ours(old: Path) -> None:
+    """A file that was changed since is the user's."""
+    try:
+        manifest = ModelFiles(str(old)).read_json(MANIFEST)
+    except AccelError:
+        manifest = {}
+    listed = manifest.get("files") if manifest and manifest.get("format") == FORMAT else None
+    for name in _files(old):
+        if not isinstance(listed, dict):
+            is_ours = bool(_CHECKPOINT.fullmatch(name))
+        else:
+            is_ours = name == MANIFEST or (
+                name in listed and listed[name] == _fingerprint(old / name)
+            )
+        if is_ours:
+            (old / name).unlink()
+            for parent in Path(name).parents[:-1]:
+                with contextlib.suppress(OSError):  # Unless that has left it empty.
+                    (old / parent).rmdir()
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """Move what is left. Where a name is taken by a file that serving needs, it gains `.orig`."""
+    for entry in sorted(old.iterdir()):
+        target = new / entry.name
+        if entry.is_dir() and not entry.is_symlink() and target.is_dir():
+            _carry_over(entry, target)
+            continue
+        both_files = entry.is_file() and target.is_file()
+        may_replace = both_files and (
+            target.suffix not in _NEEDED_TO_SERVE or filecmp.cmp(entry, target, shallow=False)
+        )
+        names = (new / f"{entry.name}{'.orig' * count}" for count in itertools.count())
+        entry.rename(target if may_replace else next(n for n in names if not os.path.lexists(n)))
+    old.rmdir()
