@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
+import shutil
 
 import pytest
 import torch
 
-from tests.support import models, reference
+from tests.support import fp8, models, reference
 from tests.support.engines import GPU, from_disk, request
 from tests.support.setups import SETUPS
 
@@ -58,14 +59,19 @@ def test_captured_graphs_see_an_update(serve, trained, tmp_path, setup):
     for layer, source in zip(other.model.layers, reversed(trained.model.layers), strict=True):
         layer.load_state_dict(source.state_dict())
     old, new = setup.save(other, tmp_path / "old"), setup.save(trained, tmp_path / "new")
-    narrow = setup.save(models.llama(), tmp_path / "narrow")
+    # Each differs from the served model in every layer, and has its fault in a tensor of SGLang's.
+    nan, incomplete = (shutil.copytree(new, tmp_path / name) for name in ("nan", "incomplete"))
+    fp8.change_matching(nan, "model.norm", lambda weight: weight * torch.nan)
+    fp8.change_matching(incomplete, "lm_head", None)
+    updates = [setup.save(models.llama(), tmp_path / "narrow"), nan, incomplete, new]
 
     answers = serve(
-        setup, old, [*GENERATE, from_disk(narrow), *GENERATE, from_disk(new), *GENERATE]
+        setup, old, [*GENERATE, *(c for f in updates for c in (from_disk(f), *GENERATE))]
     )
-    before, kept, updated = answers[0:2], answers[3:5], answers[6:8]
-    assert [done for done, *_ in answers[2::3]] == [False, True]
-    assert_same(kept, before)
+    before, *kept, updated = (answers[first : first + 2] for first in range(0, len(answers), 3))
+    assert [done for done, *_ in answers[2::3]] == [False, False, False, True]
+    for after in kept:
+        assert_same(after, before)
     assert_same(updated, serve(setup, new, GENERATE))
     assert updated[0][0]["output_ids"] != before[0][0]["output_ids"]
 

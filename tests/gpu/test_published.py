@@ -1,0 +1,67 @@
+"""The published SmolLM2-135M-Instruct in the real engine on a GPU, beside references on the CPU."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+
+from sglang_accel_plugins import texts
+from tests.support import fp8, models, reference, schemes
+from tests.support.engines import ACCEL, GPU, as_flags, request
+
+pytestmark = pytest.mark.gpu
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def in_int8(folder, dtype):
+    def product(weight):
+        matrix = schemes.values(schemes.quantized(weight, "int8wo"))
+        return lambda x: x @ matrix.to(x).T
+
+    return schemes.replace_projections(reference.load(folder, dtype=dtype), product)
+
+
+# For each: its plugin, and the model that the engine should equal, in a 16-bit type.
+SCHEMES = {
+    "gemlite-32-4-64": ("gemlite", functools.partial(reference.load, bits=4)),
+    "int8wo": ("torchao", in_int8),
+    "FP8": ("modelopt-fp8", fp8.load),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_scores_and_text(old_host, tmp_path, scheme, dtype):
+    (plugin, load), source = SCHEMES[scheme], models.smollm2()
+    folder, flags = source, ["--torchao-config", scheme]
+    if scheme == "FP8":
+        folder, flags = str(tmp_path / "fp8"), []
+        assert old_host.accel("quantize", source, folder, "--samples", 32).code == 0
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    prompts = texts.tokenize(texts.read(texts.SCORING_TEXT, 8, 128), tokenizer, 8, 128)
+    question = tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
+    command = [*ACCEL, "serve", folder, *flags, *as_flags(GPU | {"dtype": dtype})]
+    with old_host.serve([*command, "--enable-metrics"], dry=False) as (send, _):
+        # A batch for the prefill kernels, and then few enough tokens for those of decoding.
+        answers = send("/generate", request(prompts, 16))
+        answers += send("/generate", request([prompts[0][:8]], 64))
+        greedy = {"temperature": 0, "max_new_tokens": 32}
+        text = send("/generate", {"text": question, "sampling_params": greedy})["text"]
+        report, metrics = send("/server_info")["accel_plugins"][plugin], send("/metrics")
+    print(f"TEXT {scheme} {dtype}: {text!r}, holding {report['weight_share']:.0%} of the weights")
+    assert (report["backend"], report["layers"]) == ("triton", 120)
+    assert f'plugin="{plugin}"' in metrics
+    assert "Paris" in text
+
+    # The yardstick is the same model in the engine's type. The right answer is that model in fp32.
+    model = load(folder, dtype=getattr(torch, dtype))
+    rounded = reference.logprobs(model.cuda(), answers)
+    exact = reference.logprobs(model.cpu().float(), answers)
+    unquantized = reference.logprobs(reference.load(source), answers)
+    reference.assert_as_near(f"{scheme} {dtype}", answers, exact, rounded, unquantized)
+    if dtype == "float16":  # In bf16, rounding moves the scores as far as 8-bit weights do.
+        ours = reference.engine_logprobs(answers)
+        assert (ours - exact).abs().mean() < (unquantized - exact).abs().mean()
