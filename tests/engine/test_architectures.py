@@ -45,10 +45,11 @@ def folders(tmp_path_factory):
         made[name, PER_CHANNEL] = architectures.export(
             source, root / "rows", fp8.PER_TOKEN, experts=False
         )
-        # Another model, and the same with NaN in its last norm.
+        # Another model, and the same with NaN in its last norm. HRM's norms have no weights.
         other = made[name, "other"] = architectures.save(name, root / "other", seed=1)
         tensors = fp8.read_tensors(other)
-        last = max(own for own in tensors if re.search(r"^(?!.*vis).*(norm|ln)\w*\.weight", own))
+        norms = [own for own in tensors if re.search(r"^(?!.*vis).*(norm|ln)\w*\.weight", own)]
+        last = max(norms, default="lm_head.weight")
         made[name, "bad"] = shutil.copytree(other, root / "bad")
         fp8.change_tensors(made[name, "bad"], {last: tensors[last] * torch.nan})
     return made
