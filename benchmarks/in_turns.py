@@ -16,7 +16,7 @@ from collections import defaultdict
 from step_profile import profile
 
 from sglang_accel_plugins.cli import host_flags
-from sglang_accel_plugins.cli.measure import timer
+from sglang_accel_plugins.cli.compare.measure import timer
 from sglang_accel_plugins.host import engine
 
 PROMPT, STEPS = 1024, 128

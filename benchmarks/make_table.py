@@ -11,11 +11,11 @@ import torch
 from tqdm import tqdm
 from weights import LLAMA_3_8B, LLAMA_3_70B, QWEN_2_5_7B, layer_shapes, random_linear
 
-from sglang_accel_plugins.files import write_json
-from sglang_accel_plugins.products.packed_warm_up import new_bench
-from sglang_accel_plugins.products.plans import write_plan
-from sglang_accel_plugins.tuning_cache import FORMAT
-from sglang_accel_plugins.versions import installed_versions
+from sglang_accel_plugins.quant.layers.warm_up import new_bench
+from sglang_accel_plugins.tuning.cache import FORMAT
+from sglang_accel_plugins.tuning.plans import write_plan
+from sglang_accel_plugins.utils.files import write_json
+from sglang_accel_plugins.utils.versions import installed_versions
 
 MODELS = [  # The first is also Mistral-7B's.
     layer_shapes(*LLAMA_3_8B),

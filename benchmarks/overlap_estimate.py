@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from sglang_accel_plugins import ParallelLinear
-from sglang_accel_plugins.kernels.timing import GraphTimer
 from sglang_accel_plugins.te_overlap.collectives import Products, multiply_chunk
+from sglang_accel_plugins.tuning.timing import GraphTimer
 
 # Assumed, not measured: 80% of Hopper's 450 GB/s each way, and a fixed cost for each transfer.
 BYTES_PER_US, LATENCY_US = 360e3, 10

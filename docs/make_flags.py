@@ -5,7 +5,7 @@ import re
 from importlib import metadata
 
 from sglang_accel_plugins import cli, hookspecs
-from sglang_accel_plugins.manager import Manager
+from sglang_accel_plugins.core.manager import Manager
 
 HEAD = """\
 # Flags

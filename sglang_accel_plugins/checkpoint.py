@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_accel_plugins import reading
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.utils import reading
 
 LARGEST_CONFIG = 32 << 20
 

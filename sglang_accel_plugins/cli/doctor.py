@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sglang_accel_plugins import manager
 from sglang_accel_plugins.cli import host_flags
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import Problem
 from sglang_accel_plugins.host import dry_run, entry, seams
-from sglang_accel_plugins.versions import installed_version
+from sglang_accel_plugins.utils.versions import installed_version
 
 
 def new_parser() -> argparse.ArgumentParser:

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from sglang_accel_plugins.cli import host_flags
+from sglang_accel_plugins.core.report import describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import engine
-from sglang_accel_plugins.report import describe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

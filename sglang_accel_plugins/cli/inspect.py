@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from sglang_accel_plugins import architectures, manager
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli.terminal import printable
+from sglang_accel_plugins.core import architectures, manager
 from sglang_accel_plugins.errors import AccelError
 
 _HOST = "sglang"

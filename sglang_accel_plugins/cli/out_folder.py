@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sglang_accel_plugins.checkpoint import ModelFiles
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.files import write_json
+from sglang_accel_plugins.utils.files import write_json
 
 MANIFEST, FORMAT = "sglang-accel.json", 1
 # What makes up a checkpoint that has no manifest.

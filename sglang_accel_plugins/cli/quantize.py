@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_accel_plugins import architectures, texts
 from sglang_accel_plugins.checkpoint import ModelFiles
 from sglang_accel_plugins.cli import inspect, out_folder
 from sglang_accel_plugins.cli.host_flags import positive
 from sglang_accel_plugins.cli.terminal import printable
+from sglang_accel_plugins.core import architectures
+from sglang_accel_plugins.core.requirements import library_problems
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.modelopt_fp8 import config
-from sglang_accel_plugins.requirements import library_problems
+from sglang_accel_plugins.quant.algorithms import text_samples
+from sglang_accel_plugins.quant.formats.modelopt import config
 
 _LIBRARIES = {"nvidia-modelopt": ">=0.49,<0.50", "accelerate": ">=1", "transformers": ">=5.5"}
 
@@ -45,22 +46,22 @@ def _quantize(options: argparse.Namespace, out: Path) -> bool:
     if (doubt := _doubt(model_config, options.algorithm)) and not options.any_architecture:
         raise AccelError(f"{doubt} To write it all the same, add --any-architecture.")
     sizes = (options.samples, options.max_length)
-    own = texts.read(options.calibration, *sizes) if options.calibration else None
+    own = text_samples.read(options.calibration, *sizes) if options.calibration else None
     if problems := list(library_problems(_LIBRARIES)):
         raise AccelError(f"quantize needs the modelopt-fp8 extra. {' '.join(map(str, problems))}")
 
     with contextlib.redirect_stdout(sys.stderr), out_folder.writing(out, options.force) as draft:
-        from sglang_accel_plugins.modelopt_fp8 import export
+        from sglang_accel_plugins.quant.algorithms import modelopt_export
 
-        source = export.Source(files, options.trust_remote_code, options.dtype)
+        source = modelopt_export.Source(files, options.trust_remote_code, options.dtype)
         model, tokenizer = source.load(architectures.name_of(model_config), options.device)
-        export.check_room(model, draft)
+        modelopt_export.check_room(model, draft)
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         length = min(options.max_length, longest or options.max_length)
-        text = own or texts.for_calibration(bool(tokenizer.chat_template))
-        samples = texts.tokenize(text, tokenizer, options.samples, length)
-        export.calibrate(model, options.algorithm, options.kv_cache, samples)
-        export.write(model, tokenizer, draft)
+        text = own or text_samples.for_calibration(bool(tokenizer.chat_template))
+        samples = text_samples.tokenize(text, tokenizer, options.samples, length)
+        modelopt_export.calibrate(model, options.algorithm, options.kv_cache, samples)
+        modelopt_export.write(model, tokenizer, draft)
     return not doubt
 
 

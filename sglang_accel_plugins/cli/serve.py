@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from sglang_accel_plugins import manager
 from sglang_accel_plugins.cli import host_flags
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.host import engine, flags
 
 

@@ -4,11 +4,11 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from sglang_accel_plugins import environment
 from sglang_accel_plugins.cli import host_flags
+from sglang_accel_plugins.core.report import describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import engine
-from sglang_accel_plugins.report import describe
+from sglang_accel_plugins.utils import environment
 
 # Tuning depends on the layers' shapes alone, and is over before graphs are captured.
 _FLAGS = (

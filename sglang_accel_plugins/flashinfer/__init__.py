@@ -19,8 +19,8 @@ from sglang_accel_plugins import (
     Problem,
     hookimpl,
 )
-from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
-from sglang_accel_plugins.versions import installed_version
+from sglang_accel_plugins.core.requirements import check_16_bits, device_problems, library_problems
+from sglang_accel_plugins.utils.versions import installed_version
 
 # As in the `flashinfer` extra. The guards in `operators` rest on what these versions assume.
 _NEEDS = {"flashinfer-python": ">=0.7.2,<0.8"}

@@ -14,7 +14,7 @@ from sglang_accel_plugins import (
     NormLayer,
 )
 from sglang_accel_plugins.flashinfer import operators  # noqa: F401  # Registers them.
-from sglang_accel_plugins.versions import installed_version
+from sglang_accel_plugins.utils.versions import installed_version
 
 # Before this version a gate's row gets one thread block, so a few rows leave the GPU nearly idle.
 _SPLITS_ROWS, _FEW_ROWS = Version("0.7.7"), 256

@@ -10,7 +10,7 @@ import torch
 
 from sglang_accel_plugins.flashinfer import reference
 from sglang_accel_plugins.kernels.layout import dense
-from sglang_accel_plugins.kernels.operators import register
+from sglang_accel_plugins.ops.registry import register
 
 # From here on, the norms' CuTe kernels compile another version. From twice as many, the offsets
 # in their CUDA kernels wrap around.

@@ -17,15 +17,15 @@ from sglang_accel_plugins import (
     Problem,
     Settings,
     hookimpl,
-    prefill,
 )
-from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
-from sglang_accel_plugins.requirements import (
+from sglang_accel_plugins.core.requirements import (
     check_16_bits,
     check_unquantized,
     device_problems,
     library_problems,
 )
+from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, SMALLEST_GROUP, Scheme
+from sglang_accel_plugins.quant import prefill
 
 # As in the `gemlite` extra. We use torchao's private HQQ solver and gemlite's kernel signatures.
 _TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
@@ -83,7 +83,7 @@ def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation
 
 @hookimpl
 def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    from sglang_accel_plugins.products.packed_linear import summarize
+    from sglang_accel_plugins.quant.layers.wna16 import summarize
 
     details = {"scheme": str(_scheme(settings)), **summarize(linears)}
     if engine.device != "cuda":

@@ -3,10 +3,10 @@
 import torch
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.gemlite.quantize import quantize
 from sglang_accel_plugins.gemlite.scheme import Scheme
 from sglang_accel_plugins.kernels.layout import padded_slabs
-from sglang_accel_plugins.products.packed_linear import PackedLinear
+from sglang_accel_plugins.quant.algorithms.hqq import quantize
+from sglang_accel_plugins.quant.layers.wna16 import PackedLinear
 
 _SLAB = 1 << 24  # The solver holds about eight fp32 copies of what it is given.
 

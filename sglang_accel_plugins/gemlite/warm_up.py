@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sglang_accel_plugins.gemlite.library import candidates
-from sglang_accel_plugins.products import packed_warm_up, tuning
-from sglang_accel_plugins.products.packed_linear import PackedLinear
+from sglang_accel_plugins.kernels.wna16.gemlite import candidates
+from sglang_accel_plugins.quant.layers import warm_up as packed_warm_up
+from sglang_accel_plugins.quant.layers.wna16 import PackedLinear
+from sglang_accel_plugins.tuning import tuner
 
 
 def warm_up(linears: Sequence[PackedLinear]) -> dict[str, Any]:
     benches = packed_warm_up.benches(linears, candidates)
-    return tuning.warm_up("gemlite", ("torch", "triton", "gemlite"), benches)
+    return tuner.warm_up("gemlite", ("torch", "triton", "gemlite"), benches)

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sglang_accel_plugins import manager, reading
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.utils import reading
 
 LARGEST = 256 << 10
 MOST_VALUES = 100_000

@@ -26,11 +26,12 @@ def register() -> None:
     if faults := seams.faults():
         logger.warning("No plugin can attach to this SGLang: %s.", "; ".join(faults))
     else:
-        from sglang_accel_plugins.host import detection, loading, quant_config, ranks, updates
+        from sglang_accel_plugins.host import ranks
+        from sglang_accel_plugins.host.loading import detection, fp8_config, load, updates
 
         flags.install_config_file()
         detection.install()
-        quant_config.install()
-        loading.install()
+        fp8_config.install()
+        load.install()
         updates.install()  # After loading, so that it sees the tensors that plugins have read.
         ranks.install()

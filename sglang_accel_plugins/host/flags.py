@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sglang_accel_plugins import manager
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import config_file, seams
 from sglang_accel_plugins.settings import Settings, read_settings

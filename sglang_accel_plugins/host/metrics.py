@@ -1,7 +1,7 @@
 """A rank's report on `/metrics`. SGLang gathers what each of its processes has recorded."""
 
+from sglang_accel_plugins.core.report import Report
 from sglang_accel_plugins.host import seams
-from sglang_accel_plugins.report import Report
 
 
 def publish(report: Report, model_bytes: int) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sglang_accel_plugins import manager
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
-from sglang_accel_plugins.host import detection, flags, overlap_modes, seams
+from sglang_accel_plugins.host import flags, seams
+from sglang_accel_plugins.host.loading import detection
+from sglang_accel_plugins.host.overlap import modes
 from sglang_accel_plugins.settings import flag_of
-from sglang_accel_plugins.versions import installed_version
+from sglang_accel_plugins.utils.versions import installed_version
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +94,7 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
         formats = _ENCODED_FORMATS if detection.is_encoded(stored) else _LOAD_FORMATS
         _check_weights_reach(plugin.name, resolved, formats)
     if plugin.implements("accel_overlap"):
-        overlap_modes.check(plugin.name, resolved)
+        modes.check(plugin.name, resolved)
     if stored and (resolved.enable_lora or resolved.lora_paths):
         raise AccelError(
             f"The {plugin.name} plugin does not serve LoRA adapters on a quantized checkpoint."

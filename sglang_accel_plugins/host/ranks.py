@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from sglang_accel_plugins import manager
+from sglang_accel_plugins.core import manager
+from sglang_accel_plugins.core.report import add_shares, join_stages
 from sglang_accel_plugins.host import flags, metrics, seams
-from sglang_accel_plugins.host.loading import Load
-from sglang_accel_plugins.report import add_shares, join_stages
+from sglang_accel_plugins.host.loading.load import Load
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from sglang_accel_plugins import (
     StoredLinear,
     hookimpl,
 )
-from sglang_accel_plugins.modelopt_fp8 import config
-from sglang_accel_plugins.requirements import check_16_bits, device_problems, library_problems
+from sglang_accel_plugins.core.requirements import check_16_bits, device_problems, library_problems
+from sglang_accel_plugins.quant.formats.modelopt import config
 
 
 def _checkpoint(settings: Settings) -> Checkpoint:
@@ -70,7 +70,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 
 @hookimpl
 def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
-    from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
+    from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
 
     return Fp8Linear(layer, _checkpoint(settings))
 

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins import AccelError
-from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
-from sglang_accel_plugins.kernels.fp8 import inputs, reference
-from sglang_accel_plugins.kernels.fp8.reference import Product
-from sglang_accel_plugins.modelopt_fp8.config import PER_TOKEN
-from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
-from sglang_accel_plugins.modelopt_fp8.operators import shards_of
-from sglang_accel_plugins.products import tuning
-from sglang_accel_plugins.products.checks import is_close
-from sglang_accel_plugins.products.eight_bit import MOST_ROWS, Shape
-from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, noise
+from sglang_accel_plugins.kernels.norm_act import inputs
+from sglang_accel_plugins.kernels.pdl import MOST_EARLY_ROWS
+from sglang_accel_plugins.kernels.w8a8 import reference
+from sglang_accel_plugins.kernels.w8a8.reference import Product
+from sglang_accel_plugins.ops.checks import is_close
+from sglang_accel_plugins.ops.w8a8 import shards_of
+from sglang_accel_plugins.ops.w8a8_candidates import MOST_ROWS, Shape
+from sglang_accel_plugins.ops.w8a8_tuner import EightBitBench, noise
+from sglang_accel_plugins.quant.formats.modelopt.config import PER_TOKEN
+from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
+from sglang_accel_plugins.tuning import tuner
 
 _NOISE_SCALE = 0.02
 
@@ -27,7 +28,7 @@ def warm_up(linears: Sequence[Fp8Linear]) -> dict[str, Any]:
     for linear in linears:
         shapes[Shape.of(sample_call(linear, 1))].append(linear)
     benches = [functools.partial(_bench, alike) for alike in shapes.values()]
-    return tuning.warm_up("modelopt-fp8", ("torch", "triton"), benches)
+    return tuner.warm_up("modelopt-fp8", ("torch", "triton"), benches)
 
 
 def sample_call(linear: Fp8Linear, rows: int) -> Product:

@@ -14,9 +14,9 @@ from sglang_accel_plugins import (
     Problem,
     Settings,
     hookimpl,
-    prefill,
 )
-from sglang_accel_plugins.requirements import device_problems
+from sglang_accel_plugins.core.requirements import device_problems
+from sglang_accel_plugins.quant import prefill
 from sglang_accel_plugins.te_overlap.install import te_problems
 
 _BACKENDS, _MIN_TOKENS = ("auto", "te", "torch"), 1024

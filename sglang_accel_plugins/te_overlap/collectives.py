@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from sglang_accel_plugins import Overlap, ParallelLinear, ParallelModel
-from sglang_accel_plugins.kernels.fp8 import reference
 from sglang_accel_plugins.kernels.layout import dense, pad_rows, round_up
+from sglang_accel_plugins.kernels.w8a8 import reference
 
 
 class Chunked(Overlap):
@@ -107,7 +107,7 @@ def to_send(layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
         return dense(x)
     if not x.is_cuda:
         return reference.quantize(x, layer.fp8.input_scale)
-    from sglang_accel_plugins.kernels.fp8 import inputs
+    from sglang_accel_plugins.kernels.norm_act import inputs
 
     return inputs.quantize(dense(x), layer.fp8.input_scale)
 

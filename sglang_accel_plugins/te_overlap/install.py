@@ -5,7 +5,7 @@ import importlib
 import warnings
 
 from sglang_accel_plugins import Problem
-from sglang_accel_plugins.versions import installed_version
+from sglang_accel_plugins.utils.versions import installed_version
 
 # As in the `te-overlap` extra. We use classes that TE does not promise to keep.
 VERSION = "2.21"

@@ -22,9 +22,8 @@ from sglang_accel_plugins import (
     Settings,
     StoredLinear,
     hookimpl,
-    prefill,
 )
-from sglang_accel_plugins.requirements import (
+from sglang_accel_plugins.core.requirements import (
     FOR_FP8_INPUT,
     check_16_bits,
     check_unquantized,
@@ -32,8 +31,9 @@ from sglang_accel_plugins.requirements import (
     has_fp8,
     library_problems,
 )
-from sglang_accel_plugins.torchao import config
-from sglang_accel_plugins.torchao.scheme import HELP, Scheme
+from sglang_accel_plugins.quant import prefill
+from sglang_accel_plugins.quant.formats.torchao import config
+from sglang_accel_plugins.quant.scheme import HELP, Scheme
 
 if TYPE_CHECKING:
     import torch
@@ -116,7 +116,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 
 @hookimpl
 def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation | LeftAlone:
-    from sglang_accel_plugins.torchao.linear import NARROWEST, new_linear
+    from sglang_accel_plugins.quant.layers.base import NARROWEST, new_linear
 
     if layer.inputs < NARROWEST or not layer.outputs:
         return LeftAlone(f"fewer than {NARROWEST} inputs")
@@ -129,14 +129,14 @@ def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation
 def accel_weights(
     files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterable[tuple[str, torch.Tensor | EncodedWeight]]:
-    from sglang_accel_plugins.torchao.weights import regroup
+    from sglang_accel_plugins.quant.formats.torchao.tensors import regroup
 
     return regroup(files, tensors)
 
 
 @hookimpl
 def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
-    from sglang_accel_plugins.torchao.saved_linear import SavedLinear
+    from sglang_accel_plugins.quant.layers.checkpoint import SavedLinear
 
     checkpoint = _checkpoint(settings)
     assert checkpoint is not None
@@ -145,7 +145,7 @@ def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
 
 @hookimpl
 def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    from sglang_accel_plugins.products.packed_linear import PackedLinear, summarize
+    from sglang_accel_plugins.quant.layers.wna16 import PackedLinear, summarize
 
     if _checkpoint(settings):
         linears = [part for linear in linears for part in linear.parts.values()]

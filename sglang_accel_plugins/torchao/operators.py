@@ -2,13 +2,17 @@
 
 import torch
 
-from sglang_accel_plugins.kernels.fp8.inputs import whole_row
-from sglang_accel_plugins.kernels.fp8.products import new_arrivals
-from sglang_accel_plugins.kernels.fp8.reference import Fp8Weight, Product
 from sglang_accel_plugins.kernels.layout import dense
-from sglang_accel_plugins.kernels.operators import register
-from sglang_accel_plugins.products.eight_bit import multiply
-from sglang_accel_plugins.torchao.input_kernels import MOST_PARTS, largest_kernel, round_kernel
+from sglang_accel_plugins.kernels.norm_act.inputs import whole_row
+from sglang_accel_plugins.kernels.norm_act.torchao_kernels import (
+    MOST_PARTS,
+    largest_kernel,
+    round_kernel,
+)
+from sglang_accel_plugins.kernels.w8a8.gemm import new_arrivals
+from sglang_accel_plugins.kernels.w8a8.reference import Fp8Weight, Product
+from sglang_accel_plugins.ops.registry import register
+from sglang_accel_plugins.ops.w8a8_candidates import multiply
 
 __all__ = ["new_arrivals", "round_input"]
 

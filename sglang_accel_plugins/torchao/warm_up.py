@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sglang_accel_plugins import AccelError
-from sglang_accel_plugins.kernels.early import MOST_EARLY_ROWS
-from sglang_accel_plugins.kernels.fp8.reference import Product
-from sglang_accel_plugins.products import packed_warm_up, tuning
-from sglang_accel_plugins.products.eight_bit import MOST_ROWS
-from sglang_accel_plugins.products.eight_bit_bench import EightBitBench, noise
-from sglang_accel_plugins.torchao.linear import DynamicLinear, TorchaoLinear, WeightOnlyLinear
+from sglang_accel_plugins.kernels.pdl import MOST_EARLY_ROWS
+from sglang_accel_plugins.kernels.w8a8.reference import Product
+from sglang_accel_plugins.ops.w8a8_candidates import MOST_ROWS
+from sglang_accel_plugins.ops.w8a8_tuner import EightBitBench, noise
+from sglang_accel_plugins.quant.layers import warm_up as packed_warm_up
+from sglang_accel_plugins.quant.layers.base import DynamicLinear, TorchaoLinear, WeightOnlyLinear
+from sglang_accel_plugins.quant.matrix import Quantized, quantize
 from sglang_accel_plugins.torchao.operators import round_input
-from sglang_accel_plugins.torchao.quantized import Quantized, quantize
+from sglang_accel_plugins.tuning import tuner
 
 _TIES = 1e-3
 """How far, as a share of the input, other roundings of ties may move it. Quantizing moves 1e-2."""
@@ -21,13 +22,13 @@ _TIES = 1e-3
 
 def warm_up(linears: Sequence[TorchaoLinear]) -> dict[str, Any]:
     packed = [linear for linear in linears if isinstance(linear, WeightOnlyLinear)]
-    benches: list[Callable[[], tuning.Bench[Any]]] = [*packed_warm_up.benches(packed)]
+    benches: list[Callable[[], tuner.Bench[Any]]] = [*packed_warm_up.benches(packed)]
     dynamic = defaultdict(list)
     for linear in linears:
         if isinstance(linear, DynamicLinear):
             dynamic[linear.weight.codes.shape, linear.scheme.values].append(linear)
     benches += [functools.partial(_dynamic_bench, alike) for alike in dynamic.values()]
-    return tuning.warm_up("torchao", ("torch", "triton"), benches)
+    return tuner.warm_up("torchao", ("torch", "triton"), benches)
 
 
 def _dynamic_bench(alike: Sequence[DynamicLinear]) -> EightBitBench:

@@ -11,7 +11,7 @@ import shutil
 import pytest
 import torch
 
-from sglang_accel_plugins.architectures import NO_FP8, PLAIN_FP8, TESTED
+from sglang_accel_plugins.core.architectures import NO_FP8, PLAIN_FP8, TESTED
 from tests.support import architectures, fp8
 
 DEPLOYED = [

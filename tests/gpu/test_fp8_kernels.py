@@ -4,12 +4,13 @@ import pytest
 import torch
 import triton
 
-from sglang_accel_plugins import environment
-from sglang_accel_plugins.kernels.fp8 import inputs, reference
-from sglang_accel_plugins.kernels.fp8.products import FewRows, Gated, Library, Unpack
+from sglang_accel_plugins.kernels.norm_act import inputs
+from sglang_accel_plugins.kernels.w8a8 import reference
+from sglang_accel_plugins.kernels.w8a8.gemm import FewRows, Gated, Library, Unpack
 from sglang_accel_plugins.modelopt_fp8.warm_up import sample_call, warm_up
-from sglang_accel_plugins.products.eight_bit import PLANS, Shape
-from sglang_accel_plugins.products.plans import pick
+from sglang_accel_plugins.ops.w8a8_candidates import PLANS, Shape
+from sglang_accel_plugins.tuning.plans import pick
+from sglang_accel_plugins.utils import environment
 from tests.support import fp8
 from tests.support.fp8_layers import INPUT_SCALE, loaded_linear
 

@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 
-from sglang_accel_plugins.kernels import unpack
-from sglang_accel_plugins.kernels.fused import new_arrivals
-from sglang_accel_plugins.kernels.packed import dequantize
-from sglang_accel_plugins.prefill import MOST_16_BIT_ROWS
-from sglang_accel_plugins.products.packed_choices import ROWS, UNPACK
+from sglang_accel_plugins.kernels.wna16 import dequantize as unpack
+from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
+from sglang_accel_plugins.kernels.wna16.reference import dequantize
+from sglang_accel_plugins.ops.wna16_candidates import ROWS, UNPACK
+from sglang_accel_plugins.quant.prefill import MOST_16_BIT_ROWS
 from tests.support.every_kernel import check_every_kernel, offered, on_hopper, ours
 from tests.support.layers import mlp, packed_linear
 

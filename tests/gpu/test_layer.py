@@ -7,8 +7,8 @@ import torch
 import triton
 
 from sglang_accel_plugins.gemlite.warm_up import warm_up
-from sglang_accel_plugins.kernels.packed import dequantize
-from sglang_accel_plugins.products.packed import PLANS
+from sglang_accel_plugins.kernels.wna16.reference import dequantize
+from sglang_accel_plugins.ops.wna16 import PLANS
 from tests.support.layers import packed_linear, relative_error
 
 pytestmark = pytest.mark.gpu

@@ -5,12 +5,12 @@ import torch
 import triton
 from torch.nn import functional
 
-from sglang_accel_plugins import environment
-from sglang_accel_plugins.kernels import fp8_rows, row_steps
-from sglang_accel_plugins.kernels.fused import new_arrivals
-from sglang_accel_plugins.kernels.packed import dequantize
-from sglang_accel_plugins.products.plans import spell
+from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
+from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
+from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.torchao.warm_up import warm_up
+from sglang_accel_plugins.tuning.plans import spell
+from sglang_accel_plugins.utils import environment
 from tests.support.every_kernel import check_every_kernel, offered, ours
 from tests.support.layers import mlp, packed_linear, relative_error, torchao_linear, with_outliers
 
@@ -51,7 +51,7 @@ def test_every_kernel_rounds_each_weight_as_the_reference_does(make, scheme, dty
     linear, weight = make(scheme, 256, 512, dtype, "cuda", True)
     weight[7], weight[9, 100] = 0, 3
     linear.load(0, weight)
-    identity = row_steps.quantize(torch.eye(512, dtype=dtype, device="cuda") * 448)
+    identity = launch.quantize(torch.eye(512, dtype=dtype, device="cuda") * 448)
     expected = (dequantize(linear.weight).float() * 448).to(dtype)
     for kernel in offered(linear.weight)[512]:
         out = kernel(identity, linear.weight, None, new_arrivals("cuda"))
@@ -70,18 +70,18 @@ def test_steps_between_products(rows, width, dtype):
 
     def check(out, exact):
         best = exact.to(dtype)
-        if out.dtype == fp8_rows.CARRIER:
-            out, best = fp8_rows.values(out), fp8_rows.rounded(exact)
+        if out.dtype == fp8_tokens.CARRIER:
+            out, best = fp8_tokens.values(out), fp8_tokens.rounded(exact)
         assert relative_error(out, exact) < 1.01 * relative_error(best, exact)
 
-    check(row_steps.quantize(x), x.double())
+    check(launch.quantize(x), x.double())
     for in_fp8 in (False, True):
-        check(*row_steps.norm(x, None, weight, 1e-5, in_fp8), normed(x))
-        out, summed = row_steps.norm(x, residual, weight, 1e-5, in_fp8)
+        check(*launch.norm(x, None, weight, 1e-5, in_fp8), normed(x))
+        out, summed = launch.norm(x, residual, weight, 1e-5, in_fp8)
         check(out, normed(total))
         assert torch.equal(summed, total.to(dtype))
         gate, up = both.double().unflatten(1, (-1, 2)).unbind(-1)
-        check(row_steps.gate(both, in_fp8), functional.silu(gate) * up)
+        check(launch.gate(both, in_fp8), functional.silu(gate) * up)
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])

@@ -5,12 +5,12 @@ import torch
 import triton
 from torch.nn import functional
 
-from sglang_accel_plugins import environment
-from sglang_accel_plugins.kernels.packed import dequantize
+from sglang_accel_plugins.kernels.wna16.reference import dequantize
+from sglang_accel_plugins.quant.matrix import CODE_TYPES, quantize
+from sglang_accel_plugins.quant.scheme import SCHEMES
 from sglang_accel_plugins.torchao.operators import round_input
-from sglang_accel_plugins.torchao.quantized import CODE_TYPES, quantize
-from sglang_accel_plugins.torchao.scheme import SCHEMES
 from sglang_accel_plugins.torchao.warm_up import warm_up
+from sglang_accel_plugins.utils import environment
 from tests.support import schemes
 from tests.support.every_kernel import check_every_kernel, offered, ours
 from tests.support.layers import relative_error, torchao_linear, with_outliers

@@ -2,12 +2,12 @@
 
 import torch
 
-from sglang_accel_plugins.gemlite.library import candidates
-from sglang_accel_plugins.kernels import fp8_rows, row_steps
-from sglang_accel_plugins.kernels.fused import new_arrivals
-from sglang_accel_plugins.kernels.packed import reference_product
-from sglang_accel_plugins.products.packed_choices import choices, fitting
-from sglang_accel_plugins.products.plans import pick, spell
+from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
+from sglang_accel_plugins.kernels.wna16.gemlite import candidates
+from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
+from sglang_accel_plugins.kernels.wna16.reference import reference_product
+from sglang_accel_plugins.ops.wna16_candidates import choices, fitting
+from sglang_accel_plugins.tuning.plans import pick, spell
 from tests.support.layers import relative_error
 
 
@@ -36,17 +36,17 @@ def check_every_kernel(weight, row_counts, kernels=None):
         x[:, 5] *= 50
         bias = torch.randn(weight.width, dtype=dtype, device="cuda") if rows % 2 else None
         if in_fp8:
-            given = row_steps.quantize(x)
-            x = fp8_rows.values(given)
+            given = launch.quantize(x)
+            x = fp8_tokens.values(given)
         expected = reference_product(x, weight, bias)
         # A gated result is the product of two sums. In FP8, they have fast accumulation.
         limit = (1 + weight.gated) * (torch.finfo(dtype).eps + 0.002 * in_fp8)
         if in_fp8 and weight.gated:
-            limit += relative_error(fp8_rows.rounded(expected), expected)
+            limit += relative_error(fp8_tokens.rounded(expected), expected)
         for kernel in kernels or pick(offered(weight), rows):
             torch.full_like(expected, torch.nan, dtype=dtype)  # The next result gets this memory.
             out = kernel(given, weight, bias, arrivals)
-            out = fp8_rows.values(out) if in_fp8 and weight.gated else out
+            out = fp8_tokens.values(out) if in_fp8 and weight.gated else out
             assert relative_error(out, expected) < limit, (spell(kernel), rows)
             ran.add(kernel.name)
     assert not arrivals.any()

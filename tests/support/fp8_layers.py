@@ -3,7 +3,7 @@
 import torch
 
 from sglang_accel_plugins import Checkpoint, LinearLayer, StoredMatrix
-from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
+from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
 from tests.support import fp8
 
 INPUT_SCALE = 0.02

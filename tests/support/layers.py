@@ -4,9 +4,9 @@ from safetensors.torch import load_file
 from sglang_accel_plugins import LinearLayer
 from sglang_accel_plugins.gemlite.linear import GemliteLinear
 from sglang_accel_plugins.gemlite.scheme import Scheme
-from sglang_accel_plugins.torchao.linear import new_linear
-from sglang_accel_plugins.torchao.scheme import SCHEMES
-from sglang_accel_plugins.torchao.weights import regroup
+from sglang_accel_plugins.quant.formats.torchao.tensors import regroup
+from sglang_accel_plugins.quant.layers.base import new_linear
+from sglang_accel_plugins.quant.scheme import SCHEMES
 from tests.support import models
 
 

@@ -23,13 +23,13 @@ class Loaded(BaseException):
 
 def decoded(implementation):
     """A plugin's matrix, with its outputs in the order of the host's layer."""
-    from sglang_accel_plugins.kernels import packed
+    from sglang_accel_plugins.kernels.wna16 import reference
 
     if hasattr(implementation, "parts"):
         return torch.cat([decoded(part) for part in implementation.parts.values()])
     weight = implementation.weight
-    if isinstance(weight, packed.PackedWeight):
-        values = packed.dequantize(weight).T
+    if isinstance(weight, reference.PackedWeight):
+        values = reference.dequantize(weight).T
         return torch.cat([values[0::2], values[1::2]]) if weight.gated else values
     scales = weight.scales.repeat_interleave(weight.row_group, 0)
     return weight.codes.float() * scales.repeat_interleave(weight.column_group, 1)
@@ -72,7 +72,7 @@ def as_fused_experts(weights, layer):
 def state_of(runner):
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    from sglang_accel_plugins.host.loading import Load
+    from sglang_accel_plugins.host.loading.load import Load
 
     return {
         "weights": weights_of(runner.model),
@@ -127,7 +127,7 @@ def load(benchmark, flags, updates):
     try:
         benchmark.cli_main()
     except Loaded as loaded:
-        from sglang_accel_plugins.host.loading import Load
+        from sglang_accel_plugins.host.loading.load import Load
 
         [runner] = loaded.args
         as_loaded = state_of(runner)["kv_scales"]

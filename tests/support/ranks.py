@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from sglang_accel_plugins import Checkpoint, LinearLayer, ParallelLinear, ParallelModel
-from sglang_accel_plugins.kernels.fp8.reference import FP8
-from sglang_accel_plugins.modelopt_fp8.linear import Fp8Linear
+from sglang_accel_plugins.kernels.w8a8.reference import FP8
+from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
 from tests.support import one_gpu
 
 HIDDEN, INNER = 256, 128

@@ -8,9 +8,10 @@ import torch
 from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sglang_accel_plugins import EngineInfo, Settings, manager
-from sglang_accel_plugins.activation import Activation
-from sglang_accel_plugins.host import rowwise
+from sglang_accel_plugins import EngineInfo, Settings
+from sglang_accel_plugins.core import manager
+from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.host.layers import norm_act
 
 
 def slow_at_few_rows():
@@ -22,7 +23,7 @@ def plug(model, device, dtype):
     settings = Settings(("flashinfer",))
     engine = EngineInfo(device, dtype, None, False)
     activation = Activation(manager.installed().select(settings), settings, engine)
-    rowwise.hand_over(model, activation)
+    norm_act.hand_over(model, activation)
     activation.warm_up()
     return activation.report()["flashinfer"]
 

@@ -9,8 +9,10 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from sglang_accel_plugins import AccelError, requirements
-from sglang_accel_plugins.cli import accuracy, chart, choice, isolated, results, variants
+from sglang_accel_plugins import AccelError
+from sglang_accel_plugins.cli import isolated
+from sglang_accel_plugins.cli.compare import accuracy, chart, choice, results, variants
+from sglang_accel_plugins.core import requirements
 from tests.support.schemes import INT4_CHECKPOINTS
 
 ODD_NAME = "<b>&\x1b[2J\né"

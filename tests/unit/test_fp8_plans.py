@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_accel_plugins.products.eight_bit import Shape, choices
-from sglang_accel_plugins.products.plans import read_plan, write_plan
-from sglang_accel_plugins.tuning_cache import TuningCache
+from sglang_accel_plugins.ops.w8a8_candidates import Shape, choices
+from sglang_accel_plugins.tuning.cache import TuningCache
+from sglang_accel_plugins.tuning.plans import read_plan, write_plan
 
 ROOT = Path(__file__).with_name("cache-format-1") / "modelopt-fp8"
 SHAPE = Shape(28672, 4096, 14336, 4096, "gated", torch.bfloat16)

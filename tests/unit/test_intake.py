@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sglang_accel_plugins import AccelError, LinearLayer
-from sglang_accel_plugins.host.fp8_intake import Fp8Intake
-from sglang_accel_plugins.host.origins import follow, mark
+from sglang_accel_plugins.host.loading.fp8_intake import Fp8Intake
+from sglang_accel_plugins.host.loading.origins import follow, mark
 from tests.support import fp8
 from tests.support.fp8_layers import new_linear
 

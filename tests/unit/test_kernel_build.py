@@ -7,13 +7,13 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
-from sglang_accel_plugins.kernels import row_kernels
-from sglang_accel_plugins.kernels.fp8 import input_kernels, product_kernels
-from sglang_accel_plugins.kernels.fp8.gated_kernel import gated_kernel
-from sglang_accel_plugins.kernels.fused_kernel import fused_kernel
-from sglang_accel_plugins.kernels.hopper_kernel import hopper_kernel
-from sglang_accel_plugins.kernels.unpack_kernel import unpack_kernel
-from sglang_accel_plugins.torchao.input_kernels import largest_kernel, round_kernel
+from sglang_accel_plugins.kernels.norm_act import input_kernels, kernels
+from sglang_accel_plugins.kernels.norm_act.torchao_kernels import largest_kernel, round_kernel
+from sglang_accel_plugins.kernels.w8a8 import gemm_kernels
+from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
+from sglang_accel_plugins.kernels.wna16.dequantize_kernel import unpack_kernel
+from sglang_accel_plugins.kernels.wna16.hopper_kernel import hopper_kernel
+from sglang_accel_plugins.kernels.wna16.mma_kernel import fused_kernel
 
 TILE = {"GROUP": 64, "TILE_ROWS": 8, "TILE_WIDTH": 128, "TILE_DEPTH": 128, "STAGES": 4}
 
@@ -69,7 +69,7 @@ def test_fp8_kernels_compile(capability):
     wide = {"x_ptr": "*bf16", "codes_ptr": "*i16", "x_scale_ptr": None, "gated_scale_ptr": None}
     int8 = {"x_ptr": "*i8", "codes_ptr": "*i8", "gated_scale_ptr": None}
     for form in (gated, wide, int8):
-        assert "mma" in build_fp8(product_kernels.few_rows_kernel, capability, **shared, **form)
+        assert "mma" in build_fp8(gemm_kernels.few_rows_kernel, capability, **shared, **form)
     norm = build_fp8(input_kernels.norm_kernel, capability, out_ptr=fp8, TILE=1024, **early)
     assert "satfinite" in norm
 
@@ -80,13 +80,13 @@ def test_kernels_of_the_fp8_prefill_compile(capability):
     unpack = build(ASTSource, unpack_kernel, capability, "bf16", "i32", 4, "plain", **types)
     assert "e4m3x2.f16x2" in unpack, "it rounds by way of fp16, as the reference does"
     given = {"x_ptr": "*bf16", "out_ptr": "*fp8e4nv", "TILE": 4096, "EARLY": capability >= 90}
-    for kernel in (row_kernels.quantize_kernel, row_kernels.norm_kernel, row_kernels.gate_kernel):
+    for kernel in (kernels.quantize_kernel, kernels.norm_kernel, kernels.gate_kernel):
         assert "satfinite" in build_fp8(kernel, capability, **given)
 
 
 def test_steps_between_products_compile_without_fp8():
     given = {"x_ptr": "*bf16", "out_ptr": "*bf16", "scales_ptr": None, "TILE": 4096, "EARLY": False}
-    for kernel in (row_kernels.norm_kernel, row_kernels.gate_kernel):
+    for kernel in (kernels.norm_kernel, kernels.gate_kernel):
         assert "bf16" in build_fp8(kernel, 80, **given)
 
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from sglang_accel_plugins import cli
-from sglang_accel_plugins.tuning_cache import TuningCache
+from sglang_accel_plugins.tuning.cache import TuningCache
 from tests.support import fp8
 
 FORK = multiprocessing.get_context("fork")
@@ -46,14 +46,14 @@ def test_tuners_that_share_a_cache_and_are_killed(tmp_path, caplog):
 
 def quantize(source, out, algorithm, once_written=lambda: None):
     """In a fork, which spares each run the imports."""
-    from sglang_accel_plugins.modelopt_fp8 import export
+    from sglang_accel_plugins.quant.algorithms import modelopt_export
 
     def work():
-        def write(*arguments, original=export.write):
+        def write(*arguments, original=modelopt_export.write):
             original(*arguments)
             once_written()
 
-        export.write = write
+        modelopt_export.write = write
         few = ["--samples", "2", "--max-length", "16", "--device", "cpu", "--dtype", "float32"]
         os._exit(
             cli.main(["quantize", source, str(out), "--force", "--algorithm", algorithm, *few])

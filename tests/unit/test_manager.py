@@ -17,9 +17,9 @@ from sglang_accel_plugins import (
     Option,
     Settings,
 )
-from sglang_accel_plugins.activation import Activation
-from sglang_accel_plugins.manager import Manager
-from sglang_accel_plugins.report import describe, join_stages
+from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.manager import Manager
+from sglang_accel_plugins.core.report import describe, join_stages
 from sglang_accel_plugins.settings import read_settings
 from tests.support import packages
 
@@ -166,7 +166,7 @@ def test_pipeline_stages_add_up():
 
 def test_finding_plugins_imports_nothing_heavy():
     code = """
-import sys, sglang_accel_plugins.cli, sglang_accel_plugins.manager as manager
+import sys, sglang_accel_plugins.cli, sglang_accel_plugins.core.manager as manager
 assert "gemlite" in manager.installed().plugins
 print(*{"torch", "triton", "gemlite", "torchao", "sglang"} & set(sys.modules))
 """

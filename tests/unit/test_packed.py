@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_accel_plugins.gemlite import linear as gemlite_linear
-from sglang_accel_plugins.kernels import packed
+from sglang_accel_plugins.kernels.wna16 import reference as packed
 from tests.support import reference
 from tests.support.layers import packed_linear, relative_error
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from sglang_accel_plugins.kernels import fp8_rows, packed
-from sglang_accel_plugins.kernels.fp8.reference import quantize_rows
-from sglang_accel_plugins.products.checks import is_close
+from sglang_accel_plugins.kernels.norm_act import fp8_tokens
+from sglang_accel_plugins.kernels.w8a8.reference import quantize_rows
+from sglang_accel_plugins.kernels.wna16 import reference
+from sglang_accel_plugins.ops.checks import is_close
 from tests.support.layers import mlp, packed_linear, relative_error, torchao_linear
 
 
@@ -47,27 +48,27 @@ def test_fp8_weights_have_four_right_bits_at_any_size(make, scheme):
     weight[3], weight[5, 7] = 0, 100 * weight[5].max()
     linear.load(0, weight)
     own = linear.weight
-    wide = packed.dequantize(packed.PackedWeight(own.words, own.affine, own.bits, own.kind))
+    wide = reference.dequantize(reference.PackedWeight(own.words, own.affine, own.bits, own.kind))
     assert (own.fp8_scales.frexp().mantissa == 0.5).all()
     # Half a step of FP8 and of fp16, or of FP8's subnormal numbers.
     limit = wide.abs() * (2**-4 + 2**-11) + own.fp8_scales * 2**-10
-    assert ((packed.dequantize(own) - wide).abs() <= limit).all()
-    assert 0.01 < relative_error(packed.dequantize(own), wide) < 0.04
+    assert ((reference.dequantize(own) - wide).abs() <= limit).all()
+    assert 0.01 < relative_error(reference.dequantize(own), wide) < 0.04
     assert linear.stored_bytes == own.words.nbytes + own.affine.nbytes + 16 * 4
 
 
 def test_codes_and_scales_share_one_tensor():
-    carrier = torch.zeros(3, 32, dtype=fp8_rows.CARRIER)
-    codes, scales = fp8_rows.parts(carrier)
+    carrier = torch.zeros(3, 32, dtype=fp8_tokens.CARRIER)
+    codes, scales = fp8_tokens.parts(carrier)
     scales.copy_(torch.tensor([1, 10, 100]))
     codes.fill_(-2)
-    assert fp8_rows.values(carrier).tolist() == [[-2] * 32, [-20] * 32, [-200] * 32]
+    assert fp8_tokens.values(carrier).tolist() == [[-2] * 32, [-20] * 32, [-200] * 32]
 
 
 def test_start_up_check_tells_rounding_from_a_fault():
     exact = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
-    carrier = torch.zeros_like(exact, dtype=fp8_rows.CARRIER)
-    for part, values in zip(fp8_rows.parts(carrier), quantize_rows(exact), strict=True):
+    carrier = torch.zeros_like(exact, dtype=fp8_tokens.CARRIER)
+    for part, values in zip(fp8_tokens.parts(carrier), quantize_rows(exact), strict=True):
         part.copy_(values)
     assert is_close(carrier, exact)
     assert not is_close(carrier, exact * 1.05)

@@ -9,15 +9,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_accel_plugins import AccelError, Checkpoint, ModelFiles, manager
+from sglang_accel_plugins import AccelError, Checkpoint, ModelFiles
 from sglang_accel_plugins.cli import inspect
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.gemlite.scheme import Scheme
 from sglang_accel_plugins.host import config_file
-from sglang_accel_plugins.kernels import packed
-from sglang_accel_plugins.modelopt_fp8 import config as modelopt
+from sglang_accel_plugins.kernels.wna16 import reference
+from sglang_accel_plugins.quant import scheme as torchao_scheme
+from sglang_accel_plugins.quant.formats.modelopt import config as modelopt
+from sglang_accel_plugins.quant.formats.torchao import config as torchao
 from sglang_accel_plugins.settings import read_settings
-from sglang_accel_plugins.torchao import config as torchao
-from sglang_accel_plugins.torchao import scheme as torchao_scheme
 from tests.support.schemes import INT4_CHECKPOINTS
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -51,11 +52,11 @@ def test_packing_loses_nothing(packing, bits, width, groups, seed):
     generator = torch.Generator().manual_seed(seed)
     codes = torch.randint(1 << bits, (width, 32 * groups), generator=generator, dtype=torch.uint8)
     affine = torch.randint(-9, 9, (groups, width, 2), generator=generator).float()
-    words = packed.pack(codes, bits, packing)
+    words = reference.pack(codes, bits, packing)
     assert words.nbytes * 8 == codes.numel() * bits
 
     scale, offset = affine.repeat_interleave(32, 0).unbind(-1)
-    values = packed.dequantize(packed.PackedWeight(words, affine, bits))
+    values = reference.dequantize(reference.PackedWeight(words, affine, bits))
     assert torch.equal(values, codes.T * scale + offset)
     first_word = sum(int(code) << bits * n for n, code in enumerate(codes[0, : packing // bits]))
     assert int(words[0, 0]) % (1 << packing) == first_word

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from sglang_accel_plugins import AccelError, ModelFiles, texts
+from sglang_accel_plugins import AccelError, ModelFiles
 from sglang_accel_plugins.host import config_file
+from sglang_accel_plugins.quant.algorithms import text_samples
 
 SAVED = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 LINE_ENDS = pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\n\n"])
@@ -70,14 +71,14 @@ def test_bad_yaml_is_refused_at_once(tmp_path, lines, message):
 @LINE_ENDS
 def test_json_lines(tmp_path, encoding, end):
     file = save(tmp_path / "a.JSONL", ['{"TEXT": "Grüße"}', '"二"', ""], end, encoding)
-    assert [text.content for text in texts.read(file, 8, 64)] == ["Grüße", "二"]
+    assert [text.content for text in text_samples.read(file, 8, 64)] == ["Grüße", "二"]
 
 
 @SAVED
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_paragraphs(tmp_path, encoding, end):
     file = save(tmp_path / "a.txt", ["", "Eins", "zwölf", "\t", "", "Drei"], end, encoding)
-    assert [text.content for text in texts.read(file, 8, 64)] == ["Eins\nzwölf", "Drei"]
+    assert [text.content for text in text_samples.read(file, 8, 64)] == ["Eins\nzwölf", "Drei"]
 
 
 def test_nesting_up_to_the_limit(tmp_path):
@@ -85,7 +86,7 @@ def test_nesting_up_to_the_limit(tmp_path):
         return '{"text": "a", "more": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
 
     readers = {
-        "a.jsonl": lambda file: {"text": texts.read(file, 8, 64)[0].content},
+        "a.jsonl": lambda file: {"text": text_samples.read(file, 8, 64)[0].content},
         "a.json": lambda file: ModelFiles(str(tmp_path)).read_json(file.name),
         "a.yaml": lambda file: config_file.read(str(file)),
     }
@@ -107,8 +108,8 @@ def test_size_up_to_the_limit(tmp_path):
 def test_text_without_an_end_or_past_the_limit(tmp_path):
     (tmp_path / "a.txt").symlink_to(Path("/dev/zero"))
     with pytest.raises(AccelError, match="not a regular file"):
-        texts.read(tmp_path / "a.txt", 8, 64)
+        text_samples.read(tmp_path / "a.txt", 8, 64)
     with (tmp_path / "b.txt").open("wb") as file:
         file.truncate((256 << 20) + 1)
     with pytest.raises(AccelError, match="larger than 256 MiB"):
-        texts.read(tmp_path / "b.txt", 8, 64)
+        text_samples.read(tmp_path / "b.txt", 8, 64)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from sglang_accel_plugins import AccelError, EngineInfo, Settings, manager, requirements
+from sglang_accel_plugins import AccelError, EngineInfo, Settings
+from sglang_accel_plugins.core import manager, requirements
 from sglang_accel_plugins.gemlite.scheme import Scheme
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sglang_accel_plugins import AccelError, LinearLayer
-from sglang_accel_plugins.host.staging import Staging
+from sglang_accel_plugins.host.loading.staging import Staging
 from tests.support.scaler import Scaled
 
 LAYER = LinearLayer("layer", 8, (4, 2), torch.float16, torch.device("cpu"))

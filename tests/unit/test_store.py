@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_accel_plugins.gemlite.library import candidates
-from sglang_accel_plugins.kernels.packed import WORD_TYPES, PackedWeight
-from sglang_accel_plugins.products.packed import Shape
-from sglang_accel_plugins.products.packed_bench import file_name
-from sglang_accel_plugins.products.packed_choices import choices
-from sglang_accel_plugins.products.packed_tables import shipped_plan
-from sglang_accel_plugins.products.plans import read_plan, write_plan
-from sglang_accel_plugins.tuning_cache import TuningCache
+from sglang_accel_plugins.kernels.wna16.gemlite import candidates
+from sglang_accel_plugins.kernels.wna16.reference import WORD_TYPES, PackedWeight
+from sglang_accel_plugins.ops.wna16 import Shape
+from sglang_accel_plugins.ops.wna16_candidates import choices
+from sglang_accel_plugins.ops.wna16_tuner import file_name
+from sglang_accel_plugins.tuning.cache import TuningCache
+from sglang_accel_plugins.tuning.plans import read_plan, write_plan
+from sglang_accel_plugins.tuning.shipped import shipped_plan
 
 LIBRARIES = {"torch": "2.11.0", "triton": "3.6.0", "gemlite": "0.6.0"}
 
@@ -126,7 +126,7 @@ def test_shipped_table(name, gpu):
     def shipped(gpu, weight):
         return shipped_plan(gpu, Shape.of(weight), choices(weight, on_hopper=True))
 
-    file = resources.files("sglang_accel_plugins.products") / "tables" / f"{name}.json"
+    file = resources.files("sglang_accel_plugins.tuning") / "tables" / f"{name}.json"
     table = json.loads(file.read_text())
     assert table["gpu"] == gpu
     assert "28672x4096-32-4-64-gated-prefill" in table["plans"]

@@ -5,8 +5,8 @@ import torch
 from torch._inductor import config as inductor
 
 from sglang_accel_plugins import AccelError
-from sglang_accel_plugins.torchao import linear as module
-from sglang_accel_plugins.torchao.scheme import SCHEMES, Scheme
+from sglang_accel_plugins.quant.layers import base as module
+from sglang_accel_plugins.quant.scheme import SCHEMES, Scheme
 from tests.support import schemes
 from tests.support.layers import relative_error, torchao_linear
 

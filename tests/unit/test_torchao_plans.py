@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.kernels.hopper import Hopper
-from sglang_accel_plugins.products.packed_bench import file_name
-from sglang_accel_plugins.products.packed_choices import choices
-from sglang_accel_plugins.products.plans import pick, read_plan, write_plan
-from sglang_accel_plugins.torchao.linear import new_linear
-from sglang_accel_plugins.torchao.scheme import SCHEMES
-from sglang_accel_plugins.tuning_cache import TuningCache
+from sglang_accel_plugins.kernels.wna16.hopper import Hopper
+from sglang_accel_plugins.ops.wna16_candidates import choices
+from sglang_accel_plugins.ops.wna16_tuner import file_name
+from sglang_accel_plugins.quant.layers.base import new_linear
+from sglang_accel_plugins.quant.scheme import SCHEMES
+from sglang_accel_plugins.tuning.cache import TuningCache
+from sglang_accel_plugins.tuning.plans import pick, read_plan, write_plan
 
 ROOT = Path(__file__).with_name("cache-format-1") / "torchao"
 

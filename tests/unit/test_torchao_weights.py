@@ -13,8 +13,8 @@ from torchao.quantization.quantize_.workflows import (
 )
 
 from sglang_accel_plugins import AccelError, Checkpoint, LinearLayer, StoredMatrix
-from sglang_accel_plugins.torchao.saved_linear import SavedLinear
-from sglang_accel_plugins.torchao.weights import regroup
+from sglang_accel_plugins.quant.formats.torchao.tensors import regroup
+from sglang_accel_plugins.quant.layers.checkpoint import SavedLinear
 from tests.support import schemes
 from tests.support.layers import relative_error
 

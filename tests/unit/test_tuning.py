@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from sglang_accel_plugins.products import tuning
+from sglang_accel_plugins.tuning import tuner
 from tests.support import ranks
 
 
@@ -16,7 +16,7 @@ class Kernel:
     name = "tiled"
 
 
-class OwnFavourite(tuning.Bench):
+class OwnFavourite(tuner.Bench):
     """Each rank's timing favours another kernel."""
 
     def __init__(self, shape, adopted):
@@ -42,7 +42,7 @@ def warm_up(device, folder):
     shapes, adopted = ["a", "b", f"only {dist.get_rank()}"], {}
     shapes = shapes[:: -1 if dist.get_rank() % 2 else 1]
     benches = [lambda shape=shape: OwnFavourite(shape, adopted) for shape in shapes]
-    report = tuning.warm_up("plugin", (), benches)
+    report = tuner.warm_up("plugin", (), benches)
     return adopted, report["stored"]
 
 

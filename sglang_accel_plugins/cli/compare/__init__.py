@@ -1,0 +1,1 @@
+"""`sglang-accel compare`."""

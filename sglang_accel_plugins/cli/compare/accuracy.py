@@ -1,0 +1,79 @@
+"""How an engine scores a text, and how far that is from another engine."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.quant.algorithms import text_samples
+
+SAMPLE_LENGTH = FEWEST_TOKENS = 256
+TOO_LITTLE = "There is too little text"
+_AT_ONCE = 8
+"""Enough tokens for the paths that only large prefills take."""
+
+
+class Scores(NamedTuple):
+    """Each has an entry for every token that follows another."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    likeliest: list[int]
+
+
+def read_text(file: Path | None, count: int) -> list[text_samples.Text]:
+    text = text_samples.read(file or text_samples.SCORING_TEXT, count, SAMPLE_LENGTH)
+    if all(isinstance(each.content, str) for each in text):  # No token is shorter than a byte.
+        _check_enough(sum(len(str(each.content).encode(errors="replace")) for each in text))
+    return text
+
+
+def _check_enough(tokens: int) -> None:
+    if tokens < FEWEST_TOKENS:
+        raise AccelError(
+            f"{TOO_LITTLE}: at most {tokens} tokens would be scored, and a choice needs "
+            f"{FEWEST_TOKENS}. Use a longer --text, or more --samples."
+        )
+
+
+def score(running: Any, text: Sequence[text_samples.Text], count: int, longest: int) -> Scores:
+    tokenizer = running.tokenizer_manager.tokenizer
+    samples = text_samples.tokenize(text, tokenizer, count, min(SAMPLE_LENGTH, longest))
+    samples = [sample for sample in samples if len(sample) > 1]
+    _check_enough(sum(len(sample) - 1 for sample in samples))
+    scores = Scores([], [], [])
+    for first in range(0, len(samples), _AT_ONCE):
+        answers = running.generate(
+            input_ids=samples[first : first + _AT_ONCE],
+            sampling_params={"temperature": 0, "max_new_tokens": 1},
+            return_logprob=True,
+            logprob_start_len=0,
+            top_logprobs_num=1,
+        )
+        for facts in (answer["meta_info"] for answer in answers):
+            given, best = facts["input_token_logprobs"][1:], facts["input_top_logprobs"][1:]
+            for (logprob, token, _), [(_, likeliest, _)] in zip(given, best, strict=True):
+                scores.tokens.append(token)
+                scores.logprobs.append(logprob)
+                scores.likeliest.append(likeliest)
+    if not all(logprob is not None and math.isfinite(logprob) for logprob in scores.logprobs):
+        raise AccelError("The engine scores the text with NaN or infinite values.")
+    return scores
+
+
+def summarize(own: Scores, stock: Scores | None) -> dict[str, float]:
+    """Scores of other tokens, as from another tokenizer, are not compared."""
+    figures = {"tokens": len(own.tokens), "perplexity": _perplexity(own)}
+    if stock is None or stock.tokens != own.tokens:
+        return figures
+    pairs = zip(own.likeliest, stock.likeliest, strict=True)
+    return figures | {
+        "perplexity_rise": _perplexity(own) / _perplexity(stock) - 1,
+        "top1_agreement": statistics.fmean(ours == theirs for ours, theirs in pairs),
+    }
+
+
+def _perplexity(scores: Scores) -> float:
+    return math.exp(min(-statistics.fmean(scores.logprobs), 700))  # Past that, a float overflows.

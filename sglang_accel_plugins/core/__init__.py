@@ -1,0 +1,1 @@
+"""Finding and selecting plugins, what they took, and the report."""

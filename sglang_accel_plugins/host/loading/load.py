@@ -1,0 +1,242 @@
+"""In each rank: offer the model's layers to the plugins while the host builds and loads it."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from sglang_accel_plugins.checkpoint import Checkpoint
+from sglang_accel_plugins.core import manager
+from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.report import Report, add_shares, describe
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host import flags, memory, preflight, seams
+from sglang_accel_plugins.host.layers import fusion, norm_act
+from sglang_accel_plugins.host.layers import linear as layers
+from sglang_accel_plugins.host.layers.method import PluginMethod
+from sglang_accel_plugins.host.layers.stored import StoredMethod
+from sglang_accel_plugins.host.loading import detection
+from sglang_accel_plugins.host.loading.linears import EncodedModel, Fp8Model, StoredModel
+from sglang_accel_plugins.host.loading.model_weights import ModelWeights
+from sglang_accel_plugins.host.loading.staging import Staging
+from sglang_accel_plugins.host.overlap import decoder
+from sglang_accel_plugins.layer_types import LinearLayer
+from sglang_accel_plugins.overlap_types import ParallelModel
+
+logger = logging.getLogger(__name__)
+
+
+def install() -> None:
+    seams.LOAD_MODEL.wrap(_load_model)
+    seams.BUILD_MODEL.wrap(_build_model)
+    seams.NEW_LINEAR.wrap(_new_linear)
+    seams.FIND_WEIGHTS.wrap(_find_weights)
+    seams.READ_WEIGHTS.wrap(_read_weights)
+    seams.SIZE_KV_CACHE.wrap(_size_kv_cache)
+
+
+class Load:
+    """The loading of this rank's model."""
+
+    under_way: "Load | None" = None
+    finished: "Load | None" = None
+
+    def __init__(
+        self, activation: Activation, checkpoint: Checkpoint | None, model_config: Any
+    ) -> None:
+        self.activation, self._model_config = activation, model_config
+        self._checkpoint = checkpoint if activation.serves_checkpoint else None
+        self.is_encoded = detection.is_encoded(self._checkpoint)
+        self.report: Report = {}
+        self.memory: dict[str, Any] = {}
+        self.stored: StoredModel | None = None
+        self.weights: ModelWeights | None = None
+        """If a plugin holds some."""
+        self.overlapped: decoder.OverlappedDecoder | None = None
+        self._stagings: list[Staging] = []
+        self._progress: tqdm[Any] | None = None
+
+    def intercept_weights(self, model: torch.nn.Module) -> None:
+        """Done once the model is built, since some models give a layer a loader of their own."""
+        if plugin := self.activation.replaces(ParallelModel):
+            self.overlapped = decoder.OverlappedDecoder(plugin, model)
+        if self.activation.replaces(LinearLayer):
+            self._stage(model)
+        if self.is_encoded:
+            self.stored = EncodedModel(model, self.activation)
+        elif self._checkpoint:
+            self.stored = Fp8Model(model, self.activation)
+        if self.activation.replaces(*norm_act.KINDS):
+            norm_act.check_has_some(model, self.activation)
+        if self.stored or self._stagings:
+            stored = self.stored
+            self.weights = ModelWeights(
+                model,
+                self._model_config,
+                lambda: [*self._stagings, *(stored.intakes if stored else ())],
+                stored.scales if stored else None,
+            )
+
+    def _stage(self, model: torch.nn.Module) -> None:
+        ours = {}
+        for name, module in model.named_modules():
+            if not isinstance(getattr(module, "quant_method", None), PluginMethod):
+                continue
+            if reason := layers.reason_by_name(module, name):  # Some are built without a name.
+                module.quant_method.hand_back(module)
+                self.activation.withhold(LinearLayer, reason)
+            else:
+                ours[name] = module
+        # Some models build their layers twice, and drop the first.
+        self.activation.keep_linears([m.quant_method.implementation for m in ours.values()])
+        for reason in layers.other_weights(model):
+            self.activation.withhold(LinearLayer, reason)
+        self.activation.check_each_took_some(LinearLayer)
+        self._progress = tqdm(
+            desc="Converting layers", total=len(ours), disable=seams.PARALLEL.get()().tp_rank != 0
+        )
+        for name, module in ours.items():
+            method = module.quant_method
+            parts = (module.weight, method.described, method.implementation)
+            self._stagings.append(Staging(name, *parts, self._progress.update))
+            if layers.ignores_own_keys_and_values(model, name):
+                self._stagings[-1].fill_with_zeros(method.described.shards[0])
+
+    def finish(self, runner: Any) -> None:
+        dummy = runner.load_config.load_format == "dummy"
+        resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
+        if self.stored:
+            self.activation.close_stored(self.stored.finish(dummy, resolved))
+        for staging in self._stagings:
+            if dummy:
+                staging.fill_at_random()
+        if self.weights:
+            self.weights.expects_whole = False
+        if self._progress is not None:
+            self._progress.close()
+        if self._may_fuse(resolved):
+            fusion.fuse(runner.model, resolved)
+        if self.activation.replaces(*norm_act.KINDS):
+            norm_act.hand_over(runner.model, self.activation)
+            if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
+                self.activation.check_each_took_some(*norm_act.KINDS)
+        if self.overlapped and any(linear.mixes_rows for linear in self.activation.linears):
+            raise AccelError(
+                f"The {self.overlapped.plugin} plugin multiplies a batch in chunks, but these "
+                "layers have one scale for the whole batch. Use a scheme with one for each row."
+            )
+        self.activation.warm_up()
+        if self.overlapped:
+            self.overlapped.hand_over(self.activation)
+        self.memory = memory.measure(runner, self.activation.linears)
+        self.report = add_shares(self.activation.report(), self.memory["weight_bytes"])
+        if self.activation.linears:  # The host looks for this before it saves or sends weights.
+            runner.model._weight_export_error = (
+                "A plugin holds this model's weights, so SGLang cannot save or send them. "
+                "Use an engine that has no plugin on."
+            )
+
+    def _may_fuse(self, resolved: Any) -> bool:
+        """Not where another plugin is there for those layers, or something reads what they make.
+
+        An FP8 model fuses by itself, in a form that the other plugins know.
+        """
+        return bool(self._stagings or self.is_encoded) and not (
+            self.activation.replaces(*norm_act.KINDS, ParallelModel)
+            or resolved.enable_lora
+            or resolved.lora_paths
+        )
+
+    def settle_kv_cache(self, dtype: torch.dtype) -> None:
+        if self.stored and self.stored.scales and (name := self.activation.serves_checkpoint):
+            cache = {"kv_cache": str(dtype).removeprefix("torch.")}
+            self.report[name] |= cache | {"kv_scales": self.stored.scales.of_kv_cache.fit_to(dtype)}
+        for line in describe(self.report):
+            logger.info(line)
+
+
+def _load_model(original: Callable[[Any], None], runner: Any) -> None:
+    settings = flags.settings_of(runner.server_args)
+    if runner.is_draft_worker:
+        if Load.finished:
+            for entry in Load.finished.report.values():
+                entry["left_alone"]["the draft model stays as it is"] = 1
+        return original(runner)
+    engine = preflight.engine_info(runner.server_args, runner.model_config)
+    plugins = manager.installed().select(settings)
+    for plugin in plugins:
+        plugin.check(settings, engine)  # Again, for this rank's own GPU.
+    activation = Activation(plugins, settings, engine)
+    load = Load.under_way = Load(activation, settings.checkpoint, runner.model_config)
+    if load.activation.replaces(ParallelModel):
+        decoder.prepare()
+    try:
+        original(runner)
+    finally:
+        Load.under_way = None
+    load.finish(runner)
+    Load.finished = load
+
+
+def _build_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    model = original(*arguments, **keywords)
+    if Load.under_way:
+        Load.under_way.intercept_weights(model)
+    return model
+
+
+def _new_linear(
+    original: Callable[..., None], layer: Any, *arguments: Any, **keywords: Any
+) -> None:
+    original(layer, *arguments, **keywords)
+    load = Load.under_way
+    if not load or not (load.is_encoded or load.activation.replaces(LinearLayer)):
+        return
+    given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
+    name = given.get("prefix", "")
+    if reason := layers.reason_to_withhold(layer, name):
+        load.activation.withhold(LinearLayer, reason)
+    elif load.is_encoded:
+        layer.quant_method = StoredMethod()
+    else:
+        layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
+
+
+def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
+    found = original(loader, *rest, **keywords)
+    loader._accel_files = found[1]
+    return found
+
+
+def _read_weights(
+    original: Callable[..., Any], loader: Any, source: Any, *rest: Any, **keywords: Any
+) -> Any:
+    """Updates from disk come this way too."""
+    tensors = original(loader, source, *rest, **keywords)  # It reads nothing until it is iterated.
+    load = Load.under_way or Load.finished
+    is_draft = getattr(source.model_config, "is_draft_model", False)
+    if load and isinstance(load.stored, EncodedModel) and not is_draft:
+        return load.stored.read(loader._accel_files, tensors)
+    return tensors
+
+
+def _size_kv_cache(
+    original: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """Hold the plugins' scratch memory while the host counts what is free."""
+    load = None if runner.is_draft_worker else Load.finished
+    if load:
+        load.settle_kv_cache(runner.kv_cache_dtype)
+    linears = load.activation.linears if load else []
+    scratch = max((linear.scratch_bytes for linear in linears), default=0)
+    if not scratch:
+        return original(runner, *arguments, **keywords)
+    # CUDA graphs allocate from a pool of their own, so there can be two of it.
+    held = torch.empty(2 * scratch, dtype=torch.uint8, device=runner.device)
+    result = original(runner, *arguments, **keywords)
+    del held
+    torch.cuda.empty_cache()
+    return result

@@ -1,0 +1,116 @@
+"""The one way into a model of which a plugin holds weights, at start-up and in updates."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from sglang_accel_plugins.errors import AccelError, explain
+from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.host.loading import origins
+from sglang_accel_plugins.host.loading.completeness import Completeness
+from sglang_accel_plugins.host.loading.fp8_scales import Fp8Scales
+from sglang_accel_plugins.host.loading.writes import Writes
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+# Packed weights of other formats. A model's loader skips the names that it does not know.
+_PACKED = re.compile(r"\.(_weight_qdata|qweight|weight_packed)$")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+
+
+class Receiver(Protocol):
+    """Takes the tensors of one of a plugin's layers from the model's loader."""
+
+    def trial(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile it checks what it gets, keeps none of it, and counts afresh what has come."""
+
+    def check_loaded(self) -> None: ...
+
+
+class ModelWeights:
+    """Takes the place of the model's `load_weights`."""
+
+    def __init__(
+        self,
+        model: Any,
+        model_config: Any,
+        receivers: Callable[[], Sequence[Receiver]],
+        scales: Fp8Scales | None,
+    ) -> None:
+        self._model, self._receivers, self._scales = model, receivers, scales
+        self._completeness = Completeness(model, model_config)
+        self._predicting = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
+        self._shapes: dict[str, torch.Size] = {}
+        self.expects_whole = True
+        """At start-up and during an update from disk. Other updates may be partial."""
+        self._host_load, model.load_weights = model.load_weights, self._load_weights
+
+    def _load_weights(self, weights: Tensors, *rest: Any, **keywords: Any) -> Any:
+        return self._load(lambda t: self._host_load(t, *rest, **keywords), weights, trial=False)
+
+    def try_update(self, tensors: Tensors, load: Callable[[Tensors], Any] | None = None) -> None:
+        """Raise `AccelError` for an update that should not be loaded. Nothing is written."""
+        with contextlib.ExitStack() as stack:
+            for receiver in self._receivers():
+                stack.enter_context(receiver.trial())
+            self._load(load or self._host_load, self._fitting(tensors), trial=True)
+
+    def _load(self, load: Callable[[Tensors], Any], tensors: Tensors, trial: bool) -> Any:
+        writes, whole = Writes(self._model, trial), self.expects_whole
+        current: list[str] = []
+
+        def marked() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, tensor in self._scales.collect(tensors) if self._scales else tensors:
+                origins.mark(name, tensor)
+                current[:] = [name]
+                if whole and not trial:
+                    self._shapes[name] = tensor.shape
+                yield name, tensor
+            current.clear()
+
+        try:
+            # A loader may call itself.
+            with writes.watching(), seams.replaced(self._model, "load_weights", self._host_load):
+                result = load(marked())
+                self._completeness.tie_head(writes, whole)
+        except (AccelError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            place = f" at {current[0]}" if current else ""
+            raise AccelError(
+                f"SGLang's loader for {type(self._model).__name__} cannot take this checkpoint. "
+                f"It failed{place} with {explain(error)}"
+            ) from error
+        if whole:
+            for receiver in self._receivers():
+                receiver.check_loaded()
+            self._completeness.check(writes)
+        if self._scales:
+            self._scales.deliver(writes, whole, trial)
+        return result
+
+    def _fitting(self, tensors: Tensors) -> Tensors:
+        """Loaders cut a larger tensor to size, and skip further layers, without a word."""
+        own = {name.rpartition(".")[2] for name, _ in self._model.named_parameters()}
+        last = max(map(_layer_number, self._shapes), default=None)
+        for name, tensor in tensors:
+            if (packed := _PACKED.search(name)) and packed[1] not in own:
+                raise AccelError(
+                    f"{name} is in a quantized format that this engine was not built for."
+                )
+            shape = self._shapes.get(name, tensor.shape)
+            if shape.numel() != tensor.numel() and not name.endswith("_scale"):
+                raise AccelError(
+                    f"It does not fit: {name} has the shape {tuple(tensor.shape)}, and the "
+                    f"served model's has {tuple(shape)}."
+                )
+            if last is not None and _layer_number(name) > last + self._predicting:
+                raise AccelError(f"It does not fit: the served model has no layer for {name}.")
+            yield name, tensor
+
+
+def _layer_number(name: str) -> int:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else -1

@@ -1,0 +1,1 @@
+"""Sequence parallelism, for a plugin that overlaps communication with GEMMs."""

@@ -1,1 +1,0 @@
-"""Products with FP8 (e4m3) weights, and the steps that quantize their input."""

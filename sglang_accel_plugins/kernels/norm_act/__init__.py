@@ -1,0 +1,1 @@
+"""What comes before a GEMM: RMSNorm, SiLU-and-multiply, and quantizing activations."""

@@ -1,0 +1,226 @@
+"""The ways to compute a `Product`. Tensors have to be contiguous, and to have at least one row."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import triton
+from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sglang_accel_plugins.kernels.norm_act import inputs
+from sglang_accel_plugins.kernels.pdl import early_start
+from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
+from sglang_accel_plugins.kernels.w8a8.gemm_kernels import (
+    few_rows_kernel,
+    spread_kernel,
+    unpack_kernel,
+)
+from sglang_accel_plugins.kernels.w8a8.reference import Product
+
+MAX_SHARED_TILES = 256
+
+
+def new_arrivals(device: torch.device) -> torch.Tensor:
+    """Counters for programs that share a tile. Products that may overlap need their own."""
+    return torch.zeros(MAX_SHARED_TILES, dtype=torch.int32, device=device)
+
+
+@dataclass(frozen=True)
+class FewRows:
+    """Our kernel, which takes every shape. `splits` programs share each tile of the result."""
+
+    name: ClassVar[str] = "few-rows"
+
+    rows: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+    splits: int
+
+    def tiles(self, call: Product) -> tuple[int, int]:
+        return triton.cdiv(len(call.x), self.rows), triton.cdiv(call.weight.width, self.width)
+
+    def fits(self, call: Product) -> bool:
+        down, across = self.tiles(call)
+        gpu: Any = torch.cuda.get_device_properties(call.x.device)
+        stage_bytes = self.depth * (self.width + self.rows * call.x.element_size())
+        return bool(
+            self.stages * stage_bytes <= gpu.shared_memory_per_block_optin
+            and (call.x_scale is not None or call.weight.column_group % self.depth == 0)
+            and (self.splits == 1 or down * across <= MAX_SHARED_TILES)
+            and self.splits <= triton.cdiv(call.weight.depth, self.depth)
+        )
+
+    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+        weight, out = call.weight, call.new_result()
+        all_steps = triton.cdiv(weight.depth, self.depth)
+        steps = triton.cdiv(all_steps, self.splits)
+        (down, across), splits = self.tiles(call), triton.cdiv(all_steps, steps)
+        cells = down * across * splits * self.rows * self.width if splits > 1 else 1
+        few_rows_kernel[down, across, splits](
+            call.x,
+            call.x_scale,
+            weight.codes.view(torch.int16) if call.x_scale is None else weight.codes,
+            weight.scales,
+            # One compiled kernel serves both cases.
+            out.new_empty(1, dtype=call.dtype) if call.bias is None else call.bias,
+            call.gated_scale,
+            out,
+            out.new_empty(cells, dtype=torch.float32),
+            arrivals,
+            len(call.x),
+            weight.width,
+            weight.depth,
+            steps,
+            int(call.x_scale is not None and call.x_scale.numel() > 1),
+            weight.row_group,
+            int(call.bias is not None),
+            COLUMN_GROUP=weight.column_group if call.x_scale is None else 0,
+            TILE_ROWS=self.rows,
+            TILE_WIDTH=self.width,
+            TILE_DEPTH=self.depth,
+            num_warps=self.warps,
+            num_stages=self.stages,
+            **early_start(),
+        )
+        return out
+
+
+@dataclass(frozen=True)
+class Gated:
+    """Our kernel for many rows. Gate and up never reach the GPU's memory."""
+
+    name: ClassVar[str] = "gated"
+
+    def fits(self, call: Product) -> bool:
+        gpu: Any = torch.cuda.get_device_properties(call.x.device)
+        return bool(
+            call.gated_scale is not None
+            and not (call.weight.width % 32 or call.weight.depth % 16)
+            and gpu.major >= 9
+            and gpu.shared_memory_per_block_optin >= 210 << 10
+        )
+
+    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+        weight, out, tile = call.weight, call.new_result(), 128
+        tiles = triton.cdiv(len(out), tile) * triton.cdiv(out.shape[1], tile)
+        processors = torch.cuda.get_device_properties(out.device).multi_processor_count
+        gated_kernel[min(tiles, processors),](
+            TensorDescriptor.from_tensor(call.x, [tile, tile]),
+            call.x_scale,
+            TensorDescriptor.from_tensor(weight.codes.view(2, -1, weight.depth), [2, tile, tile]),
+            weight.scales,
+            call.gated_scale,
+            TensorDescriptor.from_tensor(out, [tile, tile]),
+            *out.shape,
+            weight.depth,
+            TILE=tile,
+            num_warps=8,
+            num_stages=4,
+        )
+        return out
+
+
+@dataclass(frozen=True)
+class Library:
+    """torch's FP8 product. It is fastest with one scale for each operand, else takes vectors."""
+
+    name: ClassVar[str] = "torch"
+
+    def fits(self, call: Product) -> bool:
+        return call.x_scale is not None and not (call.weight.width % 16 or call.weight.depth % 16)
+
+    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+        assert call.x_scale is not None
+        x, weight = call.x, call.weight
+        if call.gated_scale is not None:
+            # bf16, since the up half is off by the ratio of the scales and could overflow fp16.
+            both = _multiply(call, call.x_scale, weight.scales[0], torch.bfloat16)
+            return inputs.gate(both, weight.scales, call.gated_scale)
+        if call.x_scale.numel() == 1 == weight.scales.numel():
+            return _multiply(call, call.x_scale, weight.scales[0], call.dtype)
+        by_row, by_output = _spread(call.x_scale, len(x)), _spread(weight.scales, weight.width)
+        return _multiply(call, by_row.view(-1, 1), by_output.view(1, -1), call.dtype)
+
+
+def lacks_kernel(error: Exception) -> bool:
+    """Whether `Library` failed because cuBLAS has nothing for these sizes. Nothing has run then."""
+    return "CUBLAS_STATUS_NOT_SUPPORTED" in str(error)
+
+
+STAND_IN = FewRows(128, 64, 128, 4, 4, 1)
+"""For a row count that cuBLAS has no kernel for. Which those are, only trying shows."""
+
+
+def or_stand_in(
+    kernel: Callable[[Product, torch.Tensor], torch.Tensor], call: Product, arrivals: torch.Tensor
+) -> torch.Tensor:
+    try:
+        return kernel(call, arrivals)
+    except RuntimeError as error:
+        if not lacks_kernel(error):
+            raise
+        return STAND_IN(call, arrivals)
+
+
+def shard_products(call: Product, shards: Sequence[int]) -> list[torch.Tensor]:
+    """One of torch's products for each shard, where each has one scale, and `x` has one too."""
+    assert call.x_scale is not None
+    weight, results, start = call.weight, [], 0
+    # cuBLAS wants a scale's address to be a multiple of 16.
+    scales = _spread(weight.scales, 4 * weight.scales.numel()).view(-1, 4)
+    for stop in itertools.accumulate(shards):
+        part = call._replace(
+            weight=weight._replace(codes=weight.codes[start:stop]),
+            bias=None if call.bias is None else call.bias[start:stop],
+        )
+        scale = scales[start // weight.row_group, :1]
+        results.append(_multiply(part, call.x_scale, scale, call.dtype))
+        start = stop
+    return results
+
+
+def _multiply(
+    call: Product, x_scale: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    # Fast accumulation, as in SGLang's own FP8 product and in our kernel.
+    return torch._scaled_mm(
+        call.x, call.weight.codes.T, x_scale, scale, call.bias, None, dtype, use_fast_accum=True
+    )
+
+
+def _spread(scales: torch.Tensor, count: int) -> torch.Tensor:
+    if scales.numel() == count:
+        return scales
+    out, group = scales.new_empty(count), count // scales.numel()
+    grid = (triton.cdiv(count, 1024),)
+    spread_kernel[grid](scales, out, count, group, TILE=1024)
+    return out
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """For 16-bit input: the weight is widened for a moment, and torch multiplies."""
+
+    name: ClassVar[str] = "unpack"
+
+    def fits(self, call: Product) -> bool:
+        return call.x_scale is None
+
+    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+        weight = call.weight
+        wide = torch.empty_like(weight.codes, dtype=call.dtype)
+        unpack_kernel[weight.width, triton.cdiv(weight.depth, 2048)](
+            weight.codes,
+            weight.scales,
+            wide,
+            weight.depth,
+            weight.row_group,
+            COLUMN_GROUP=weight.column_group,
+            TILE=2048,
+        )
+        return functional.linear(call.x, wide, call.bias)

@@ -1,0 +1,1 @@
+"""GEMMs of 16-bit activations by packed weights of N bits, and their FP8 prefill."""

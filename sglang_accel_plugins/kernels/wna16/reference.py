@@ -1,0 +1,129 @@
+"""Low-bit weights in gemlite's layout, and the plain PyTorch reference for their product."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from sglang_accel_plugins.kernels.w8a8.reference import FP8, LARGEST, SMALLEST_SCALE
+
+WORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
+# Rows of `words` and `affine` must start on 16-byte boundaries, even with one-byte words.
+WIDTH_MULTIPLE = 16
+FP8_UNIT = 256
+_MANTISSA = (1 << 23) - 1  # of fp32
+_REFERENCE_SLAB = 1 << 24  # weights that the reference unpacks at a time
+
+
+def depth_multiple(bits: int) -> int:
+    """The fused kernel takes at least 32 inputs, and four 32-bit words, at a time."""
+    return max(32, 128 // bits)
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A matrix from `depth` inputs to `width` outputs: weight = value * scale + offset."""
+
+    words: torch.Tensor
+    """[depth * bits / packing, width]. Consecutive inputs share a word, low bits first."""
+    affine: torch.Tensor
+    """[groups, width, 2]: the scale and offset of each group of consecutive inputs."""
+    bits: int
+    kind: str = "plain"
+    """A code's value: "plain" is the number itself, and "centered" has half its range taken off.
+    "fp8" is e4m3 divided by FP8_UNIT, which keeps small scales out of fp16's subnormal range."""
+    gated: bool = False
+    """Whether the columns are a gate and its up in turn. The result is SiLU(gate) * up then."""
+    fp8_scales: torch.Tensor | None = None
+    """[width]. With these, the weights are rounded to FP8, and kernels take `fp8_rows`."""
+
+    @property
+    def packing(self) -> int:
+        return self.words.element_size() * 8
+
+    @property
+    def width(self) -> int:
+        return self.words.shape[1]
+
+    @property
+    def result_width(self) -> int:
+        return self.width // 2 if self.gated else self.width
+
+    @property
+    def depth(self) -> int:
+        return self.words.shape[0] * self.packing // self.bits
+
+    @property
+    def group(self) -> int:
+        return self.depth // self.affine.shape[0]
+
+    @property
+    def kernel_group(self) -> int:
+        """`group` as a compile-time constant: one value serves per-row weights of any depth."""
+        return self.group if self.affine.shape[0] > 1 else 1 << 30
+
+    def clone(self) -> "PackedWeight":
+        return replace(self, words=self.words.clone(), affine=self.affine.clone())
+
+    def new_result(self, rows: int) -> torch.Tensor:
+        return self.affine.new_empty((rows, self.result_width))
+
+
+def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
+    """Turn [width, depth] codes into the `words` of a `PackedWeight`."""
+    shifts = torch.arange(0, packing, bits, dtype=torch.int32, device=codes.device)
+    fields = codes.int().reshape(len(codes), -1, len(shifts)) << shifts
+    return fields.sum(2).to(WORD_TYPES[packing]).T.contiguous()
+
+
+def _values(codes: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    if weight.kind == "fp8":
+        return codes.to(torch.uint8).view(FP8).float().div_(FP8_UNIT)
+    return codes.float().sub_(1 << weight.bits - 1) if weight.kind == "centered" else codes.float()
+
+
+def fit_fp8_scales(weight: PackedWeight, columns: torch.Tensor) -> torch.Tensor:
+    """For each column, the smallest power of two that brings all its possible weights into FP8.
+
+    Dividing by a power of two is exact, so every kernel rounds a weight to the same FP8 value.
+    """
+    scale, offset = weight.affine[:, columns].float().unbind(-1)
+    ends = _values(torch.tensor([0, (1 << weight.bits) - 1], device=scale.device), weight)
+    largest = (ends[:, None, None] * scale + offset).abs().amax((0, 1))
+    bits = (largest / LARGEST).clamp(min=SMALLEST_SCALE).view(torch.int32)
+    return ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
+
+
+def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tensor:
+    """The [depth, width] matrix that `weight` stands for, in the type of its scales."""
+    words = weight.words[:, None, columns]
+    shifts = torch.arange(0, weight.packing, weight.bits, dtype=words.dtype, device=words.device)
+    codes = (words >> shifts[:, None]).bitwise_and_((1 << weight.bits) - 1)
+    scale, offset = weight.affine[:, None, columns].float().unbind(-1)
+    grouped = _values(codes.reshape(len(scale), weight.group, -1), weight)
+    values = grouped.mul_(scale.contiguous()).add_(offset.contiguous())
+    if weight.fp8_scales is not None:  # By way of fp16, in which the kernels unpack.
+        scales = weight.fp8_scales[columns]
+        values = values.div_(scales).half().to(FP8).float().mul_(scales)
+    return values.flatten(0, 1).to(weight.affine.dtype)
+
+
+def reference_product(
+    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """What every kernel is held to: the unpacked weights, multiplied in fp32."""
+    step = max(1, _REFERENCE_SLAB // weight.depth)
+    slabs = (dequantize(weight, slice(at, at + step)) for at in range(0, weight.width, step))
+    out = torch.cat([x.float() @ slab.float() for slab in slabs], dim=-1)
+    out = out if bias is None else out + bias
+    return (reference_gate(out) if weight.gated else out).to(x.dtype)
+
+
+def reference_gate(both: torch.Tensor) -> torch.Tensor:
+    return F.silu(both[..., ::2]) * both[..., 1::2]
+
+
+def pad_last(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Append zeros along the last axis, up to `size`."""
+    missing = size - tensor.shape[-1]
+    return F.pad(tensor, (0, missing)) if missing else tensor

@@ -1,0 +1,1 @@
+"""torch operators, and the candidate kernels of each."""

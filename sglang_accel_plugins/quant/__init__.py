@@ -1,0 +1,1 @@
+"""Quantized weights, for any plugin: formats and algorithms make them, and layers hold them."""

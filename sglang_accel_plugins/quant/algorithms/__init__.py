@@ -1,0 +1,1 @@
+"""Quantizers: 16-bit weights in, quantized matrices out."""

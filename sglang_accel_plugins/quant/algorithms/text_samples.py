@@ -1,0 +1,198 @@
+"""The text that a model is calibrated or scored on: the user's, or a built-in one."""
+
+import bisect
+import io
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.utils import reading
+
+LARGEST_FILE = 256 << 20
+SCORING_TEXT = Path(__file__).with_name("scoring.txt")
+"""What `compare` scores by default. It must share nothing with a text that is calibrated on."""
+_CHARACTERS_PER_TOKEN = 10  # Generous: English has about four.
+
+
+class Text(NamedTuple):
+    place: str
+    """Where it stands, for errors."""
+    content: str | list[dict[str, Any]]
+    """Plain text, or chat messages."""
+    for_template: Mapping[str, Any] = {}
+    """What else the chat template gets, such as `tools`."""
+
+
+def read(path: Path, count: int, length: int) -> list[Text]:
+    """Enough for `count` samples of `length` tokens, from evenly spaced places in a file.
+
+    The whole file is checked, but only those places are kept in memory.
+    """
+    window = length * _CHARACTERS_PER_TOKEN
+    if not (total := sum(len(str(text.content)) for text in _texts(path, window))):
+        raise AccelError(f"{path} holds no text.")
+    kept, position, spacing = [], 0, total / count
+    for text in _texts(path, window):
+        offset, size = position % spacing, len(str(text.content))
+        if offset < window or offset + size > spacing:
+            kept.append(text)
+        position += size
+    return kept
+
+
+def _texts(path: Path, longest: int) -> Iterator[Text]:
+    """Each paragraph of a .txt file, or each line of a .jsonl file. Long ones come in pieces."""
+    kind = path.suffix.lower()
+    if kind not in (".txt", ".jsonl"):
+        raise AccelError(f"{path} is neither a .txt nor a .jsonl file.")
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB")
+        if not path.is_file():
+            raise ValueError("it is not a regular file")
+        with (
+            path.open("rb") as data,
+            io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file,
+        ):
+            yield from (_paragraphs if kind == ".txt" else _records)(file, str(path), longest)
+    except UnicodeError as error:
+        raise AccelError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from None
+    except AccelError:
+        raise
+    except (OSError, ValueError) as error:
+        raise AccelError(f"Cannot read {path}: {error}.") from None
+
+
+def _paragraphs(file: IO[str], place: str, longest: int) -> Iterator[Text]:
+    paragraph = ""
+    for line in itertools.chain(iter(lambda: file.readline(longest), ""), ["\n"]):
+        if "\0" in line:
+            raise UnicodeError("it has null bytes")
+        paragraph += line
+        if line.isspace() or len(paragraph) >= longest:
+            if content := paragraph.strip():
+                yield Text(place, content)
+            paragraph = ""
+
+
+def _records(file: IO[str], place: str, longest: int) -> Iterator[Text]:
+    for number, line in enumerate(file, 1):
+        text = _record(f"{place}, line {number}", line) if line.strip() else Text(place, "")
+        if not isinstance(content := text.content, str):
+            yield from [text] if content else []
+        elif content.strip():
+            for first in range(0, len(content), longest):
+                yield text._replace(content=content[first : first + longest])
+
+
+def _record(place: str, line: str) -> Text:
+    try:
+        record, fields = reading.parse_json(line), {}
+        if isinstance(record, dict):
+            fields = {key.lower(): value for key, value in record.items()}
+            record = fields.get("messages") or fields.get("text")
+        if isinstance(record, str):
+            return Text(place, record)
+        if isinstance(record, list) and all(map(_is_message, record)):
+            return Text(place, [*map(_as_served, record)], _for_template(fields))
+    except json.JSONDecodeError as error:
+        raise AccelError(f"{place} is not valid JSON: {error.msg}.") from None
+    except ValueError as error:
+        raise AccelError(f"Cannot read {place}: {error}.") from None
+    raise AccelError(
+        f'{place} should be {{"text": "..."}} or {{"messages": [{{"role": "...", "content": '
+        '"..."}, ...]}.'
+    )
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
+    )
+
+
+def _as_served(message: dict[str, Any]) -> dict[str, Any]:
+    """As SGLang's chat API hands a message to the template."""
+    for call in _nested(message.get("tool_calls"), list, "tool_calls"):
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict) and "arguments" in function:
+            function["arguments"] = _nested(function["arguments"], dict, "arguments")
+    # Many templates drop a message whose role they do not know.
+    role = message["role"].strip().lower()
+    return message | {"role": role, "content": message.get("content") or ""}
+
+
+def _for_template(fields: Mapping[str, Any]) -> dict[str, Any]:
+    lists = {key: _nested(fields.get(key), list, key) for key in ("tools", "documents")}
+    more = _nested(fields.get("chat_template_kwargs"), dict, "chat_template_kwargs")
+    return {key: value for key, value in lists.items() if value} | dict(more)
+
+
+def _nested(value: Any, kind: type, key: str) -> Any:
+    """A list or an object, which APIs and data sets often hold as a string of JSON."""
+    value = reading.parse_json(value) if value and isinstance(value, str) else value or kind()
+    if not isinstance(value, kind):
+        raise ValueError(f"{key} should be {'a list' if kind is list else 'an object'}")
+    return value
+
+
+def for_calibration(chat: bool) -> list[Text]:
+    """Python's own help topics. With `chat`, every second one is an assistant's answer."""
+    from pydoc_data.topics import topics
+
+    texts = []
+    for number, name in enumerate(sorted(topics)):
+        messages = [
+            {"role": "user", "content": f"Please explain {name} in Python."},
+            {"role": "assistant", "content": topics[name]},
+        ]
+        texts.append(Text("The built-in text", messages if chat and number % 2 else topics[name]))
+    return texts
+
+
+def tokenize(texts: Sequence[Text], tokenizer: Any, count: int, length: int) -> list[list[int]]:
+    """At most `count` samples of at most `length` tokens, from all over the texts.
+
+    A long text gives several. Where there are more texts than samples, short ones are joined. Each
+    sample starts as a request does, since a model's first token is often where its activations are
+    largest.
+    """
+    start = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
+    step, pieces = max(length - len(start), 1), []
+    longest = length * _CHARACTERS_PER_TOKEN * (1 + count // len(texts))
+    for text in texts:
+        tokens = _tokens(text, tokenizer, longest)
+        tokens = tokens[len(start) :] if tokens[: len(start)] == start else tokens
+        pieces += [tokens[first : first + step] for first in range(0, len(tokens), step)]
+    if not pieces:
+        raise AccelError("The text gives no tokens. Check the model's tokenizer.")
+    if len(pieces) > count:
+        gap = tokenizer.encode("\n\n", add_special_tokens=False)
+        pieces = _spread([piece + gap * (len(piece) < step) for piece in pieces], count, step)
+    return [start + piece for piece in pieces]
+
+
+def _tokens(text: Text, tokenizer: Any, longest: int) -> list[int]:
+    content = text.content
+    if not isinstance(content, str) and not tokenizer.chat_template:
+        raise AccelError(f"{text.place} has chat messages, but the model has no chat template.")
+    try:
+        if not isinstance(content, str):
+            content = tokenizer.apply_chat_template(content, **text.for_template, tokenize=False)
+        return list(tokenizer.encode(content[:longest], add_special_tokens=False, verbose=False))
+    except Exception as error:  # A template may raise whatever it likes.
+        raise AccelError(f"{text.place} was refused by the model's tokenizer: {error}") from None
+
+
+def _spread(pieces: Sequence[list[int]], count: int, length: int) -> list[list[int]]:
+    """Each sample starts with a piece, and goes on until it is full or meets the next."""
+    tokens = [*itertools.chain(*pieces)]
+    edges = [*itertools.accumulate(map(len, pieces), initial=0)]
+    firsts = {edges[bisect.bisect(edges, n * len(tokens) // count) - 1] for n in range(count)}
+    spans = itertools.pairwise([*sorted(firsts), len(tokens)])
+    return [tokens[first : min(stop, first + length)] for first, stop in spans]

@@ -1,0 +1,1 @@
+"""Checkpoint formats: tensors in, quantized matrices out."""

@@ -1,0 +1,1 @@
+"""ModelOpt's FP8 checkpoints."""

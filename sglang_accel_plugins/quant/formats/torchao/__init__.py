@@ -1,0 +1,1 @@
+"""The checkpoints that transformers writes with torchao."""

@@ -1,0 +1,1 @@
+"""Linear layers that hold quantized matrices, and call the operators."""

@@ -1,0 +1,1 @@
+"""Choosing a kernel for each shape and number of tokens, and keeping the choice."""

@@ -1,0 +1,1 @@
+"""Files, environment variables and package versions. Nothing here knows of plugins."""
