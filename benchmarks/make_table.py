@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 from weights import LLAMA_3_8B, LLAMA_3_70B, QWEN_2_5_7B, layer_shapes, random_linear
 
-from sglang_accel_plugins.quant.layers.warm_up import new_bench
+from sglang_accel_plugins.quant.layers.warm_up import new_tuner
 from sglang_accel_plugins.tuning.cache import FORMAT
 from sglang_accel_plugins.tuning.plans import write_plan
 from sglang_accel_plugins.utils.files import write_json
@@ -39,9 +39,9 @@ def main(file: Path) -> None:
         "plans": plans,
     }
     for layer in tqdm([layer for shapes in MODELS for layer in variants(shapes)]):
-        bench = new_bench(random_linear("gemlite-4-64", *layer, torch.float16).weight)
-        if bench.name not in plans:
-            plans[bench.name] = write_plan(bench.tune())
+        shape_tuner = new_tuner(random_linear("gemlite-4-64", *layer, torch.float16).weight)
+        if shape_tuner.name not in plans:
+            plans[shape_tuner.name] = write_plan(shape_tuner.tune())
             write_json(file, table)
 
 

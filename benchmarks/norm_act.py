@@ -9,7 +9,7 @@ from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from sglang_accel_plugins import EngineInfo, Settings
 from sglang_accel_plugins.core import manager
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host.layers import norm_act
 from sglang_accel_plugins.tuning.timing import GraphTimer, copies_to_outgrow_cache
 
@@ -30,11 +30,11 @@ noise = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 def with_plugin(layer: torch.nn.Module) -> torch.nn.Module:
     settings, engine = Settings(("flashinfer",)), EngineInfo("cuda", torch.bfloat16, None, False)
-    activation = Activation(manager.installed().select(settings), settings, engine)
+    active = ActivePlugins(manager.installed().select(settings), settings, engine)
     ours = copy.deepcopy(layer)
-    norm_act.hand_over(torch.nn.Sequential(ours), activation)
-    activation.warm_up()
-    assert activation.report()["flashinfer"]["layers"] == 1
+    norm_act.hand_over(torch.nn.Sequential(ours), active)
+    active.warm_up()
+    assert active.report()["flashinfer"]["layers"] == 1
     return ours
 
 

@@ -21,7 +21,7 @@ from weights import LLAMA_3_8B, LLAMA_3_70B, QWEN_2_5_7B, layer_shapes, random_l
 from sglang_accel_plugins.gemlite.warm_up import warm_up
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.ops import wna16_candidates
-from sglang_accel_plugins.quant.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.quant.prefill import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.tuning.timing import GraphTimer, copies_to_outgrow_cache
 from sglang_accel_plugins.utils.versions import installed_versions
 
@@ -74,7 +74,7 @@ def dtype_of(way):
 def input_of(way, layer, rows, inputs):
     x = torch.randn(rows, inputs, dtype=dtype_of(way), device="cuda")
     # The time for quantizing down's input is in that of gate and up.
-    quantized = "FP8" in way and layer == "down" and rows > MOST_16_BIT_ROWS
+    quantized = "FP8" in way and layer == "down" and rows > MAX_16_BIT_TOKENS
     return launch.quantize(x) if quantized else x
 
 
@@ -126,7 +126,7 @@ def main(file):
         "gpu": gpu.name,
         "libraries": installed_versions("torch", "triton", "gemlite", "torchao", "humming-kernels"),
         "bytes_per_us": 2 * (gpu.memory_clock_rate / 1000) * (gpu.memory_bus_width / 8),
-        # In 16 bits at the top clock. Each of Hopper's processors does 4,096 in a cycle.
+        # In 16 bits at the top clock. Each of Hopper's sms does 4,096 in a cycle.
         "operations_per_us": 4096 * gpu.multi_processor_count * gpu.clock_rate / 1000,
         "rows": ROWS,
         "layers": [],

@@ -33,7 +33,7 @@ _HOOKS: dict[type[Layer], tuple[str, str, type[Implementation]]] = {
 }
 
 
-class Activation:
+class ActivePlugins:
     def __init__(self, plugins: Sequence[Plugin], settings: Settings, engine: EngineInfo) -> None:
         self._plugins, self.engine = plugins, engine
         self._context = {"settings": settings, "engine": engine}

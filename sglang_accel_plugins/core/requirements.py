@@ -8,7 +8,7 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem
 from sglang_accel_plugins.utils.versions import installed_version
 
-FOR_FP8_INPUT = ((8, 9), "an L4, an RTX 40, an H100")
+FOR_FP8_ACTIVATIONS = ((8, 9), "an L4, an RTX 40, an H100")
 """For `device_problems`."""
 
 
@@ -37,7 +37,7 @@ def device_problems(device: str, least: tuple[int, int], examples: str) -> Itera
 
 
 def has_fp8(device: str) -> bool:
-    return not any(device_problems(device, *FOR_FP8_INPUT))
+    return not any(device_problems(device, *FOR_FP8_ACTIVATIONS))
 
 
 def check_16_bits(who: str, engine: EngineInfo) -> None:

@@ -17,6 +17,6 @@ class GemliteLinear(PackedLinear):
 
     def load(self, first_output: int, weight: torch.Tensor) -> None:
         own = self.weight
-        for slab in padded_slabs(weight, own.depth, max(1, _SLAB // own.depth)):
+        for slab in padded_slabs(weight, own.k, max(1, _SLAB // own.k)):
             self.store_packed(first_output, *quantize(slab, own.bits, own.group))
             first_output += len(slab)

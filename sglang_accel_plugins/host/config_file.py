@@ -9,7 +9,7 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils import reading
 
 LARGEST = 256 << 10
-MOST_VALUES = 100_000
+MAX_VALUES = 100_000
 """With each alias spelt out, which can make billions of a few lines."""
 
 
@@ -50,8 +50,8 @@ def _check(root: Any) -> None:
         nonlocal count
         if node is None or node.id == "scalar":
             return None
-        if (count := count + len(node.value)) > MOST_VALUES:
-            raise ValueError(f"it has more than {MOST_VALUES:,} values")
+        if (count := count + len(node.value)) > MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES:,} values")
         return node.value if node.id == "sequence" else [n for pair in node.value for n in pair]
 
     reading.check_nesting(root, inside)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-MOST_EARLY_ROWS = 256
+MAX_PDL_TOKENS = 256
 
 
 @functools.cache
@@ -13,7 +13,7 @@ def _is_hopper_or_later() -> bool:
     return torch.cuda.get_device_capability()[0] >= 9
 
 
-def early_start(rows: int = 1) -> dict[str, Any]:
+def pdl_options(rows: int = 1) -> dict[str, Any]:
     """The launch options. They shorten decode steps, and prefill was slower with them."""
-    early = rows <= MOST_EARLY_ROWS and _is_hopper_or_later()
-    return {"EARLY": early, "launch_pdl": early}
+    early = rows <= MAX_PDL_TOKENS and _is_hopper_or_later()
+    return {"PDL": early, "launch_pdl": early}

@@ -9,13 +9,13 @@ import torch
 
 from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.kernels.norm_act import inputs
-from sglang_accel_plugins.kernels.pdl import MOST_EARLY_ROWS
+from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
 from sglang_accel_plugins.kernels.w8a8 import reference
-from sglang_accel_plugins.kernels.w8a8.reference import Product
+from sglang_accel_plugins.kernels.w8a8.reference import Gemm
 from sglang_accel_plugins.ops.checks import is_close
 from sglang_accel_plugins.ops.w8a8 import shards_of
-from sglang_accel_plugins.ops.w8a8_candidates import MOST_ROWS, Shape
-from sglang_accel_plugins.ops.w8a8_tuner import EightBitBench, noise
+from sglang_accel_plugins.ops.w8a8_candidates import MAX_M, Shape
+from sglang_accel_plugins.ops.w8a8_tuner import W8a8Tuner, noise
 from sglang_accel_plugins.quant.formats.modelopt.config import PER_TOKEN
 from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
 from sglang_accel_plugins.tuning import tuner
@@ -27,11 +27,11 @@ def warm_up(linears: Sequence[Fp8Linear]) -> dict[str, Any]:
     shapes = defaultdict(list)
     for linear in linears:
         shapes[Shape.of(sample_call(linear, 1))].append(linear)
-    benches = [functools.partial(_bench, alike) for alike in shapes.values()]
-    return tuner.warm_up("modelopt-fp8", ("torch", "triton"), benches)
+    tuners = [functools.partial(_bench, alike) for alike in shapes.values()]
+    return tuner.warm_up("modelopt-fp8", ("torch", "triton"), tuners)
 
 
-def sample_call(linear: Fp8Linear, rows: int) -> Product:
+def sample_call(linear: Fp8Linear, rows: int) -> Gemm:
     """Random input for a layer's weight, with a scale that fits it. The layer's own may not."""
     x, weight, scale = noise(linear.weight, rows, linear.dtype), linear.weight, None
     if linear.algorithm == PER_TOKEN:
@@ -40,26 +40,26 @@ def sample_call(linear: Fp8Linear, rows: int) -> Product:
         scale = torch.full_like(linear.input_scale, _NOISE_SCALE)
         x = inputs.quantize(x, scale)
     if linear.gated_scale is None:
-        bias = x.new_zeros(weight.width, dtype=linear.dtype)
-        return Product(x, scale, weight, bias, linear.dtype)
-    return Product(x, scale, weight, None, linear.dtype, linear.gated_scale)
+        bias = x.new_zeros(weight.n, dtype=linear.dtype)
+        return Gemm(x, scale, weight, bias, linear.dtype)
+    return Gemm(x, scale, weight, None, linear.dtype, linear.gated_scale)
 
 
-def _bench(alike: Sequence[Fp8Linear]) -> EightBitBench:
-    for rows in (MOST_EARLY_ROWS, MOST_EARLY_ROWS + 1):
+def _bench(alike: Sequence[Fp8Linear]) -> W8a8Tuner:
+    for rows in (MAX_PDL_TOKENS, MAX_PDL_TOKENS + 1):
         _prove_inputs(max(alike, key=lambda linear: linear.follows_norm), rows)
     first = alike[0]
-    call = sample_call(first, MOST_ROWS)
+    call = sample_call(first, MAX_M)
     if first.gated_scale is not None:
-        both = reference.unrounded_product(call._replace(x=call.x[:1], gated_scale=None))
+        both = reference.unrounded_gemm(call._replace(x=call.x[:1], gated_scale=None))
         scale = both.square().max() / reference.LARGEST + reference.SMALLEST_SCALE
         call = call._replace(gated_scale=scale.view(1))
-    bench = EightBitBench(call, [linear.weight for linear in alike])
+    shape_tuner = W8a8Tuner(call, [linear.weight for linear in alike])
     if first.input_scale is not None and first.gated_scale is None and first.shards[1:]:
         parts = shards_of(call, first.shards)
-        if parts is not None and not bench.matches(torch.cat(parts, dim=1)):
-            raise AccelError(f"torch's FP8 product is wrong for the shards of {bench.name}.")
-    return bench
+        if parts is not None and not shape_tuner.matches(torch.cat(parts, dim=1)):
+            raise AccelError(f"torch's FP8 product is wrong for the shards of {shape_tuner.name}.")
+    return shape_tuner
 
 
 def _prove_inputs(linear: Fp8Linear, rows: int) -> None:

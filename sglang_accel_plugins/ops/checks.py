@@ -4,15 +4,15 @@ import torch
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens
 
-_ADDING_ERROR = 0.005
+_ACCUMULATION_ERROR = 0.005
 """What fast accumulation may lose, as a share of the result. It lost 0.003 at a depth of 14,336."""
 _SEED = 0x5EED
 """Not that of dummy weights: with theirs, every FP8 kernel fails the check. The same random bits
 probably give sums whose terms have one sign, of which fast accumulation loses the most."""
 
 
-def adding_error(depth: int) -> float:
-    return _ADDING_ERROR * max(depth / 14336, 1)
+def accumulation_error(k: int) -> float:
+    return _ACCUMULATION_ERROR * max(k / 14336, 1)
 
 
 def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool:
@@ -25,7 +25,7 @@ def is_close(out: torch.Tensor, exact: torch.Tensor, slack: float = 0.0) -> bool
 
 
 def random_input(
-    rows: int, depth: int, dtype: torch.dtype, device: torch.device, seed: int = 0
+    m: int, k: int, dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(_SEED + seed)
-    return torch.empty((rows, depth), dtype=dtype, device=device).normal_(generator=generator)
+    return torch.empty((m, k), dtype=dtype, device=device).normal_(generator=generator)

@@ -13,26 +13,26 @@ from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.norm_act.fp8_tokens import CARRIER
 from sglang_accel_plugins.kernels.wna16.dequantize import scratch_bytes
-from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
+from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 from sglang_accel_plugins.ops.registry import register, register_norm
-from sglang_accel_plugins.quant.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.quant.prefill import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.tuning.plans import Plan, pick
 
-__all__ = ["PLANS", "PackedKernel", "Shape", "new_arrivals", "scratch_bytes"]
+__all__ = ["PLANS", "Shape", "Wna16Kernel", "new_tile_counters", "scratch_bytes"]
 
 
-class PackedKernel(Protocol):
+class Wna16Kernel(Protocol):
     name: ClassVar[str]
 
-    def fits(self, weight: PackedWeight, rows: int) -> bool: ...
+    def fits(self, weight: PackedWeight, m: int) -> bool: ...
 
     def __call__(
         self,
         x: torch.Tensor,
         weight: PackedWeight,
         bias: torch.Tensor | None,
-        arrivals: torch.Tensor,
+        counters: torch.Tensor,
     ) -> torch.Tensor:
         """With `weight.fp8_scales`, `x` is `fp8_rows`, and so is a gated result."""
 
@@ -40,8 +40,8 @@ class PackedKernel(Protocol):
 class Shape(NamedTuple):
     """What a plan is made for."""
 
-    width: int
-    depth: int
+    n: int
+    k: int
     packing: int
     bits: int
     group: int
@@ -51,16 +51,16 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, weight: PackedWeight) -> "Shape":
-        sizes = (weight.width, weight.depth, weight.packing, weight.bits, weight.group)
+        sizes = (weight.n, weight.k, weight.packing, weight.bits, weight.group)
         return cls(*sizes, weight.kind, weight.gated, weight.fp8_scales is not None)
 
     def __str__(self) -> str:
         traits = {self.kind: self.kind != "plain", "gated": self.gated, "prefill": self.in_fp8}
-        sizes = f"{self.width}x{self.depth}-{self.packing}-{self.bits}-{self.group}"
+        sizes = f"{self.n}x{self.k}-{self.packing}-{self.bits}-{self.group}"
         return "-".join([sizes, *(trait for trait, holds in traits.items() if holds)])
 
 
-PLANS: dict[Shape, Plan[PackedKernel]] = {}  # Filled in warm-up, and never after it.
+PLANS: dict[Shape, Plan[Wna16Kernel]] = {}  # Filled in warm-up, and never after it.
 
 
 def _product(
@@ -72,14 +72,14 @@ def _product(
     gated: bool,
     fp8_scales: torch.Tensor | None,
     bias: torch.Tensor | None,
-    arrivals: torch.Tensor,
+    counters: torch.Tensor,
 ) -> torch.Tensor:
-    in_fp8 = fp8_scales is not None and len(x) > MOST_16_BIT_ROWS
+    in_fp8 = fp8_scales is not None and len(x) > MAX_16_BIT_TOKENS
     weight = PackedWeight(words, affine, bits, kind, gated, fp8_scales if in_fp8 else None)
     carried = x.dtype == CARRIER and fp8_scales is not None
-    if x.shape[1] != weight.depth or not (carried or x.dtype == affine.dtype):
+    if x.shape[1] != weight.k or not (carried or x.dtype == affine.dtype):
         raise ValueError(
-            f"A layer with {weight.depth} inputs of {affine.dtype} got {x.shape[1]} of {x.dtype}."
+            f"A layer with {weight.k} inputs of {affine.dtype} got {x.shape[1]} of {x.dtype}."
         )
     if not len(x):
         return _product_like(x, words, affine, bits, kind, gated, fp8_scales)
@@ -87,14 +87,14 @@ def _product(
     if carried != in_fp8:
         x = x.view(affine.dtype) if carried else launch.quantize(x)
     bias = None if bias is None else dense(bias.to(affine.dtype))
-    out = pick(PLANS[Shape.of(weight)], len(x))(x, weight, bias, arrivals)
+    out = pick(PLANS[Shape.of(weight)], len(x))(x, weight, bias, counters)
     return out.view(CARRIER) if gated and fp8_scales is not None else out
 
 
 def _product_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
     weight = PackedWeight(*rest[:6])
     dtype = CARRIER if weight.gated and weight.fp8_scales is not None else weight.affine.dtype
-    return x.new_empty((x.shape[0], weight.result_width), dtype=dtype)
+    return x.new_empty((x.shape[0], weight.result_n), dtype=dtype)
 
 
 def _norm(
@@ -104,15 +104,15 @@ def _norm(
     epsilon: float,
     carried: bool,
 ) -> list[torch.Tensor]:
-    in_fp8 = carried and len(x) > MOST_16_BIT_ROWS
+    in_fp8 = carried and len(x) > MAX_16_BIT_TOKENS
     out, *total = launch.norm(x, residual, weight, epsilon, in_fp8)
     return [out.view(CARRIER) if carried else out, *total]
 
 
 register(
-    "packed_product",
+    "wna16_gemm",
     "(Tensor x, Tensor words, Tensor affine, int bits, str kind, bool gated, Tensor? fp8_scales, "
-    "Tensor? bias, Tensor arrivals) -> Tensor",
+    "Tensor? bias, Tensor counters) -> Tensor",
     _product,
     _product_like,
 )

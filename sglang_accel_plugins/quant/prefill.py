@@ -2,20 +2,20 @@
 
 from collections.abc import Collection
 
-from sglang_accel_plugins.core.requirements import FOR_FP8_INPUT, device_problems, has_fp8
+from sglang_accel_plugins.core.requirements import FOR_FP8_ACTIVATIONS, device_problems, has_fp8
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
 from sglang_accel_plugins.settings import Option, Settings
 
-MOST_16_BIT_ROWS = 128
+MAX_16_BIT_TOKENS = 128
 """One count for all layers and GPUs, so that tuning does not decide how exact a result is."""
-MOST_BITS = 4
+MAX_BITS = 4
 """FP8 has four significant bits. It would undo what wider weights gain."""
 OPTION = Option(
     "torchao_prefill",
-    f"fp8 multiplies more than {MOST_16_BIT_ROWS} tokens at a time in FP8, which is faster and a "
+    f"fp8 multiplies more than {MAX_16_BIT_TOKENS} tokens at a time in FP8, which is faster and a "
     f"little less exact. It is for a --torchao-config or a torchao checkpoint of at most "
-    f"{MOST_BITS} bits.",
+    f"{MAX_BITS} bits.",
     for_checkpoints=True,
     any_case=True,
 )
@@ -37,15 +37,15 @@ def check(settings: Settings, engine: EngineInfo, bits: Collection[int]) -> None
     """`bits` are those of the model's schemes."""
     if not in_fp8(settings):
         return
-    if all(own > MOST_BITS for own in bits):
+    if all(own > MAX_BITS for own in bits):
         raise AccelError(
-            f"{OPTION.flag} fp8 is for weights of at most {MOST_BITS} bits, and this model has "
+            f"{OPTION.flag} fp8 is for weights of at most {MAX_BITS} bits, and this model has "
             "none. Drop it, or use --torchao-config fp8dq-per_row, which has FP8 products anyway."
         )
-    if engine.most_tokens is not None and engine.most_tokens <= MOST_16_BIT_ROWS:
+    if engine.most_tokens is not None and engine.most_tokens <= MAX_16_BIT_TOKENS:
         raise AccelError(
-            f"{OPTION.flag} fp8 starts above {MOST_16_BIT_ROWS} tokens, but prefills have at most "
+            f"{OPTION.flag} fp8 starts above {MAX_16_BIT_TOKENS} tokens, but prefills have at most "
             f"{engine.most_tokens}. Raise --chunked-prefill-size, or drop it."
         )
-    for problem in device_problems(engine.device, *FOR_FP8_INPUT):
+    for problem in device_problems(engine.device, *FOR_FP8_ACTIVATIONS):
         raise AccelError(f"{OPTION.flag} fp8 cannot run. {problem} Drop it to keep 16 bits.")

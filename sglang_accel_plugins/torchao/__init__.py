@@ -24,7 +24,7 @@ from sglang_accel_plugins import (
     hookimpl,
 )
 from sglang_accel_plugins.core.requirements import (
-    FOR_FP8_INPUT,
+    FOR_FP8_ACTIVATIONS,
     check_16_bits,
     check_unquantized,
     device_problems,
@@ -85,7 +85,7 @@ def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
         return [*four_bits, *(f"--torchao-config {name}" for name in wide)]
     if checkpoint.method != config.METHOD:
         return []
-    narrow = any(scheme.bits <= prefill.MOST_BITS for scheme in config.schemes_of(checkpoint))
+    narrow = any(scheme.bits <= prefill.MAX_BITS for scheme in config.schemes_of(checkpoint))
     return prefill.variants("--plugin torchao", device) if narrow else ["--plugin torchao"]
 
 
@@ -110,7 +110,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
         )
     for scheme in schemes:
         if scheme.values == "fp8" and scheme.rounds_input:
-            for problem in device_problems(engine.device, *FOR_FP8_INPUT):
+            for problem in device_problems(engine.device, *FOR_FP8_ACTIVATIONS):
                 raise AccelError(f"{scheme} cannot run. {problem} fp8wo needs only 8.0.")
 
 

@@ -5,16 +5,16 @@ import torch
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.norm_act.inputs import whole_row
 from sglang_accel_plugins.kernels.norm_act.torchao_kernels import (
-    MOST_PARTS,
+    MAX_PARTS,
     largest_kernel,
     round_kernel,
 )
-from sglang_accel_plugins.kernels.w8a8.gemm import new_arrivals
-from sglang_accel_plugins.kernels.w8a8.reference import Fp8Weight, Product
+from sglang_accel_plugins.kernels.w8a8.gemm import new_tile_counters
+from sglang_accel_plugins.kernels.w8a8.reference import ByteWeight, Gemm
 from sglang_accel_plugins.ops.registry import register
 from sglang_accel_plugins.ops.w8a8_candidates import multiply
 
-__all__ = ["new_arrivals", "round_input"]
+__all__ = ["new_tile_counters", "round_input"]
 
 
 def round_input(
@@ -24,7 +24,7 @@ def round_input(
     (rows, width), parts = x.shape, None
     codes, scale = torch.empty_like(x, dtype=to), x.new_empty(rows, dtype=torch.float32)
     if per_tensor:
-        parts = scale.new_empty(min(rows, MOST_PARTS.value))
+        parts = scale.new_empty(min(rows, MAX_PARTS.value))
         largest_kernel[len(parts),](x, parts, rows, width, **whole_row(rows, width))
     round_kernel[rows,](x, parts, codes, scale, width, **whole_row(rows, width))
     return codes, scale
@@ -36,7 +36,7 @@ def _product(
     codes: torch.Tensor,
     scales: torch.Tensor,
     bias: torch.Tensor | None,
-    arrivals: torch.Tensor,
+    counters: torch.Tensor,
 ) -> torch.Tensor:
     if x.shape[1] != codes.shape[1] or x.dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(
@@ -44,10 +44,10 @@ def _product(
         )
     if not len(x):
         return _result_like(x, per_tensor, codes)
-    weight = Fp8Weight(codes, scales, 1, codes.shape[1])
+    weight = ByteWeight(codes, scales, 1, codes.shape[1])
     bias = None if bias is None else dense(bias.to(x.dtype))
     rounded = round_input(dense(x), codes.dtype, per_tensor)
-    return multiply(Product(*rounded, weight, bias, x.dtype), arrivals)
+    return multiply(Gemm(*rounded, weight, bias, x.dtype), counters)
 
 
 def _result_like(x: torch.Tensor, _: bool, codes: torch.Tensor, *rest: object) -> torch.Tensor:
@@ -56,7 +56,7 @@ def _result_like(x: torch.Tensor, _: bool, codes: torch.Tensor, *rest: object) -
 
 register(
     "dynamic_product",
-    "(Tensor x, bool per_tensor, Tensor codes, Tensor scales, Tensor? bias, Tensor arrivals) "
+    "(Tensor x, bool per_tensor, Tensor codes, Tensor scales, Tensor? bias, Tensor counters) "
     "-> Tensor",
     _product,
     _result_like,

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sglang_accel_plugins import AccelError
-from sglang_accel_plugins.kernels.pdl import MOST_EARLY_ROWS
-from sglang_accel_plugins.kernels.w8a8.reference import Product
-from sglang_accel_plugins.ops.w8a8_candidates import MOST_ROWS
-from sglang_accel_plugins.ops.w8a8_tuner import EightBitBench, noise
+from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
+from sglang_accel_plugins.kernels.w8a8.reference import Gemm
+from sglang_accel_plugins.ops.w8a8_candidates import MAX_M
+from sglang_accel_plugins.ops.w8a8_tuner import W8a8Tuner, noise
 from sglang_accel_plugins.quant.layers import warm_up as packed_warm_up
 from sglang_accel_plugins.quant.layers.base import DynamicLinear, TorchaoLinear, WeightOnlyLinear
 from sglang_accel_plugins.quant.matrix import Quantized, quantize
@@ -22,23 +22,23 @@ _TIES = 1e-3
 
 def warm_up(linears: Sequence[TorchaoLinear]) -> dict[str, Any]:
     packed = [linear for linear in linears if isinstance(linear, WeightOnlyLinear)]
-    benches: list[Callable[[], tuner.Bench[Any]]] = [*packed_warm_up.benches(packed)]
+    tuners: list[Callable[[], tuner.Tuner[Any]]] = [*packed_warm_up.tuners(packed)]
     dynamic = defaultdict(list)
     for linear in linears:
         if isinstance(linear, DynamicLinear):
             dynamic[linear.weight.codes.shape, linear.scheme.values].append(linear)
-    benches += [functools.partial(_dynamic_bench, alike) for alike in dynamic.values()]
-    return tuner.warm_up("torchao", ("torch", "triton"), benches)
+    tuners += [functools.partial(_dynamic_bench, alike) for alike in dynamic.values()]
+    return tuner.warm_up("torchao", ("torch", "triton"), tuners)
 
 
-def _dynamic_bench(alike: Sequence[DynamicLinear]) -> EightBitBench:
+def _dynamic_bench(alike: Sequence[DynamicLinear]) -> W8a8Tuner:
     for linear in {linear.scheme: linear for linear in alike}.values():
-        for rows in (MOST_EARLY_ROWS, MOST_EARLY_ROWS + 1):
+        for rows in (MAX_PDL_TOKENS, MAX_PDL_TOKENS + 1):
             _prove_input(linear, rows)
     weight, dtype = alike[0].weight, alike[0].dtype
-    rounded = round_input(noise(weight, MOST_ROWS, dtype), weight.codes.dtype, per_tensor=False)
-    call = Product(*rounded, weight, weight.scales.new_zeros(weight.width, dtype=dtype), dtype)
-    return EightBitBench(call, [linear.weight for linear in alike])
+    rounded = round_input(noise(weight, MAX_M, dtype), weight.codes.dtype, per_tensor=False)
+    call = Gemm(*rounded, weight, weight.scales.new_zeros(weight.n, dtype=dtype), dtype)
+    return W8a8Tuner(call, [linear.weight for linear in alike])
 
 
 def _prove_input(linear: DynamicLinear, rows: int) -> None:

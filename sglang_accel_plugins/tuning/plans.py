@@ -8,7 +8,7 @@ Kernel = TypeVar("Kernel")
 """A frozen dataclass of launch settings, with a `name`."""
 Plan = dict[int, Kernel]
 """By the most rows that each kernel serves, ascending. The last serves all larger counts too."""
-Choices = Mapping[int, Sequence[Kernel]]
+Candidates = Mapping[int, Sequence[Kernel]]
 """What a plan may name at each row count.
 
 Stored plans are checked against these. Add kernels freely. Removing one, or changing the row
@@ -16,9 +16,9 @@ counts, needs a migration of users' caches.
 """
 
 
-def pick(plan: Plan[Kernel], rows: int) -> Kernel:
+def pick(plan: Plan[Kernel], m: int) -> Kernel:
     for most, kernel in plan.items():
-        if rows <= most:
+        if m <= most:
             return kernel
     return plan[max(plan)]
 
@@ -29,17 +29,17 @@ def spell(kernel: Any) -> str:
 
 
 def write_plan(plan: Plan[Kernel]) -> dict[str, str]:
-    return {str(rows): spell(kernel) for rows, kernel in plan.items()}
+    return {str(m): spell(kernel) for m, kernel in plan.items()}
 
 
-def read_plan(stored: object, choices: Choices[Kernel]) -> Plan[Kernel]:
+def read_plan(stored: object, candidates: Candidates[Kernel]) -> Plan[Kernel]:
     """The reverse of `write_plan`. Only a kernel that tuning could have chosen gets through."""
     if not isinstance(stored, dict):
         raise ValueError("it holds no plan")
     plan = {}
-    for rows, kernels in choices.items():
-        named = [kernel for kernel in kernels if spell(kernel) == stored.get(str(rows))]
+    for m, kernels in candidates.items():
+        named = [kernel for kernel in kernels if spell(kernel) == stored.get(str(m))]
         if not named:
-            raise ValueError(f"it names no usable kernel for {rows} rows")
-        plan[rows] = named[0]
+            raise ValueError(f"it names no usable kernel for {m} rows")
+        plan[m] = named[0]
     return plan

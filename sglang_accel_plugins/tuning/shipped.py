@@ -4,13 +4,13 @@ import json
 import re
 from importlib import resources
 
-from sglang_accel_plugins.ops.wna16 import PackedKernel, Shape
-from sglang_accel_plugins.tuning.plans import Choices, Plan, read_plan
+from sglang_accel_plugins.ops.wna16 import Shape, Wna16Kernel
+from sglang_accel_plugins.tuning.plans import Candidates, Plan, read_plan
 
 
 def shipped_plan(
-    gpu: str, shape: Shape, choices: Choices[PackedKernel]
-) -> Plan[PackedKernel] | None:
+    gpu: str, shape: Shape, candidates: Candidates[Wna16Kernel]
+) -> Plan[Wna16Kernel] | None:
     """The plan from the table whose name is a word of the GPU's name."""
     if shape.kind == "centered":  # That changes one constant in a kernel.
         shape = shape._replace(kind="plain")
@@ -18,5 +18,5 @@ def shipped_plan(
         table = resources.files(__package__) / "tables" / f"{word}.json"
         if table.is_file():
             stored = json.loads(table.read_bytes())["plans"].get(str(shape))
-            return read_plan(stored, choices) if stored else None
+            return read_plan(stored, candidates) if stored else None
     return None

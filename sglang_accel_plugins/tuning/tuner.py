@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.tuning.cache import TuningCache
-from sglang_accel_plugins.tuning.plans import Choices, Kernel, Plan, read_plan, spell, write_plan
+from sglang_accel_plugins.tuning.plans import Candidates, Kernel, Plan, read_plan, spell, write_plan
 from sglang_accel_plugins.tuning.timing import GraphTimer
 from sglang_accel_plugins.utils import environment
 from sglang_accel_plugins.utils.versions import installed_versions
@@ -28,64 +28,64 @@ class NotAtThisSize(Exception):
     """A library has no kernel for these sizes, though it may have one for others."""
 
 
-class Bench(ABC, Generic[Kernel]):
+class Tuner(ABC, Generic[Kernel]):
     """Random input for the layers of one shape, and the right answer."""
 
     rows_elsewhere = 0
     """Up to so many rows, another plan serves."""
 
-    def __init__(self, name: str, file: str, choices: Choices[Kernel]) -> None:
-        self.name, self.file, self.choices = name, file, choices
+    def __init__(self, name: str, file: str, candidates: Candidates[Kernel]) -> None:
+        self.name, self.file, self.candidates = name, file, candidates
         self.shipped: Plan[Kernel] | None = None
         """The plan to try if the cache has none."""
         self._failed: set[Kernel] = set()
 
     @abstractmethod
-    def is_right(self, kernel: Kernel, rows: int) -> bool:
+    def is_right(self, kernel: Kernel, m: int) -> bool:
         """Run it once."""
 
     @abstractmethod
-    def calls(self, kernel: Kernel, rows: int) -> Sequence[Callable[[], object]]:
+    def calls(self, kernel: Kernel, m: int) -> Sequence[Callable[[], object]]:
         """What to time: the product by enough weights to outgrow the GPU's cache."""
 
     @abstractmethod
     def adopt(self, plan: Plan[Kernel]) -> None:
         """Make it the plan that serves."""
 
-    def worth_trying(self, kernel: Kernel, rows: int) -> bool:
+    def worth_trying(self, kernel: Kernel, m: int) -> bool:
         return True
 
-    def proves(self, plan: Plan[Kernel]) -> bool:
+    def validate(self, plan: Plan[Kernel]) -> bool:
         """Run the plan at both ends of each range, which compiles all that it can ever need."""
         ends = zip((self.rows_elsewhere, *plan), plan.items(), strict=False)
-        tries = [(kernel, rows) for below, (most, kernel) in ends for rows in (below + 1, most)]
+        tries = [(kernel, m) for below, (most, kernel) in ends for m in (below + 1, most)]
         return all(self.passes(*each) is not False for each in tries)
 
     def tune(self) -> Plan[Kernel]:
         timer = GraphTimer()
 
-        def times(kernel: Kernel, rows: int, repeats: int) -> list[float]:
-            return timer.samples(self.calls(kernel, rows), repeats)
+        def times(kernel: Kernel, m: int, repeats: int) -> list[float]:
+            return timer.samples(self.calls(kernel, m), repeats)
 
         plan = {}
-        for rows, kernels in self.choices.items():
-            right = [k for k in kernels if self.worth_trying(k, rows) and self.passes(k, rows)]
+        for m, kernels in self.candidates.items():
+            right = [k for k in kernels if self.worth_trying(k, m) and self.passes(k, m)]
             if not right:
                 raise AccelError(
-                    f"No kernel multiplies {self.name} correctly at {rows} rows. "
+                    f"No kernel multiplies {self.name} correctly at {m} rows. "
                     "The warnings above say why."
                 )
             # Other work on the GPU only ever adds time, and must not knock a kernel out.
-            finalists = sorted(right, key=lambda kernel: min(times(kernel, rows, 2)))[:3]
-            plan[rows] = min(finalists, key=lambda kernel: median(times(kernel, rows, 9)))
+            finalists = sorted(right, key=lambda kernel: min(times(kernel, m, 2)))[:3]
+            plan[m] = min(finalists, key=lambda kernel: median(times(kernel, m, 9)))
         return plan
 
-    def passes(self, kernel: Kernel, rows: int) -> bool | None:
+    def passes(self, kernel: Kernel, m: int) -> bool | None:
         """None after `NotAtThisSize`, where the product has a stand-in."""
         if kernel in self._failed:
             return False
         try:
-            if self.is_right(kernel, rows):
+            if self.is_right(kernel, m):
                 return True
             fault = "its result differs from the reference"
         except NotAtThisSize:
@@ -98,7 +98,7 @@ class Bench(ABC, Generic[Kernel]):
 
 
 def warm_up(
-    plugin: str, libraries: Iterable[str], benches: Sequence[Callable[[], Bench[Any]]]
+    plugin: str, libraries: Iterable[str], tuners: Sequence[Callable[[], Tuner[Any]]]
 ) -> dict[str, Any]:
     """Take each plan from the cache, else a shipped one, else tune. Returns keys for the report.
 
@@ -108,18 +108,18 @@ def warm_up(
     gpu, versions = torch.cuda.get_device_name(), installed_versions(*libraries)
     cache = TuningCache(environment.cache_dir() / plugin, gpu, versions)
     plans, stored = {}, []
-    for new_bench in tqdm(benches, desc="Preparing kernels", delay=2):
-        bench = new_bench()
-        key = f"{plugin}/{cache.folder.name}/{bench.file}"
-        chosen, is_own = _decided_once(key, functools.partial(_choose, bench, cache))
-        plan = read_plan(chosen["plan"], bench.choices)
-        if not is_own and not bench.proves(plan):
-            raise AccelError(f"Another rank's kernels for {bench.name} are wrong on this GPU.")
+    for new_tuner in tqdm(tuners, desc="Preparing kernels", delay=2):
+        tuner = new_tuner()
+        key = f"{plugin}/{cache.folder.name}/{tuner.file}"
+        chosen, is_own = _decided_once(key, functools.partial(_choose, tuner, cache))
+        plan = read_plan(chosen["plan"], tuner.candidates)
+        if not is_own and not tuner.validate(plan):
+            raise AccelError(f"Another rank's kernels for {tuner.name} are wrong on this GPU.")
         if chosen["tuned"]:  # By every rank, since nodes may not share their cache.
-            stored.append(cache.put(bench.file, chosen["plan"]))
-        bench.adopt(plan)
-        plans[bench.name] = plan
-        del bench
+            stored.append(cache.put(tuner.file, chosen["plan"]))
+        tuner.adopt(plan)
+        plans[tuner.name] = plan
+        del tuner
     torch.cuda.empty_cache()
     return {
         "kernel": "+".join(sorted({k.name for plan in plans.values() for k in plan.values()})),
@@ -131,13 +131,13 @@ def warm_up(
     }
 
 
-def _choose(bench: Bench[Any], cache: TuningCache) -> dict[str, Any]:
-    read = functools.partial(read_plan, choices=bench.choices)
-    plan = None if environment.retune() else cache.get(bench.file, read) or bench.shipped
-    if plan is not None and bench.proves(plan):
+def _choose(tuner: Tuner[Any], cache: TuningCache) -> dict[str, Any]:
+    read = functools.partial(read_plan, candidates=tuner.candidates)
+    plan = None if environment.retune() else cache.get(tuner.file, read) or tuner.shipped
+    if plan is not None and tuner.validate(plan):
         return {"plan": write_plan(plan), "tuned": False}
-    if not bench.proves(plan := bench.tune()):
-        raise AccelError(f"The kernels for {bench.name} are wrong at other row counts.")
+    if not tuner.validate(plan := tuner.tune()):
+        raise AccelError(f"The kernels for {tuner.name} are wrong at other row counts.")
     return {"plan": write_plan(plan), "tuned": True}
 
 

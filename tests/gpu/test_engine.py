@@ -66,7 +66,7 @@ def test_with_torch_compile(new_host, trained):
     _, log = check(
         new_host, trained, "gemlite-32-4-64", "float16", settings, {"TORCH_LOGS": "graph_code"}
     )
-    assert "torch.ops.sglang_accel.packed_product" in log
+    assert "torch.ops.sglang_accel.wna16_gemm" in log
 
 
 def test_nothing_is_fused_that_lora_reads(old_host, trained, tmp_path):

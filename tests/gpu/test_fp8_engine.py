@@ -60,7 +60,7 @@ def test_with_cuda_graphs(old_host, trained, tmp_path, algorithm):
 def test_with_torch_compile(new_host, trained, tmp_path, algorithm):
     settings = {"enable_torch_compile": True, "torch_compile_max_bs": 16}
     log = check(new_host, trained, tmp_path, algorithm, {"TORCH_LOGS": "graph_code"}, **settings)
-    assert "torch.ops.sglang_accel.fp8_product" in log
+    assert "torch.ops.sglang_accel.w8a8_gemm" in log
     assert ("torch.ops.sglang_accel.fp8_norm" in log) == (algorithm == fp8.STATIC)
 
 

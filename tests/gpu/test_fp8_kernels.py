@@ -6,7 +6,7 @@ import triton
 
 from sglang_accel_plugins.kernels.norm_act import inputs
 from sglang_accel_plugins.kernels.w8a8 import reference
-from sglang_accel_plugins.kernels.w8a8.gemm import FewRows, Gated, Library, Unpack
+from sglang_accel_plugins.kernels.w8a8.gemm import Dequantize, Gated, ScaledMm, SplitK
 from sglang_accel_plugins.modelopt_fp8.warm_up import sample_call, warm_up
 from sglang_accel_plugins.ops.w8a8_candidates import PLANS, Shape
 from sglang_accel_plugins.tuning.plans import pick
@@ -52,7 +52,7 @@ def exact_input(x, algorithm):
 
 
 def assert_product(out, x, algorithm, weight, kernel, bias=0):
-    if kernel == Unpack():
+    if kernel == Dequantize():
         weight = weight.float().to(x.dtype).double()
     x = exact_input(x, algorithm)
     # Adding loses a share of the size of each sum's own terms. FP8 tensor cores keep about 14 bits.
@@ -91,25 +91,25 @@ def test_norm(dtype, width):
 def test_every_kind_of_product(dtype, algorithm, shape):
     linear, weight = loaded_linear(algorithm, *shape, dtype, "cuda")
     bias = torch.randn(len(weight), device="cuda", dtype=dtype)
-    kernels = [Library(), Unpack(), FewRows(16, 64, 64, 4, 4, 1), FewRows(32, 128, 64, 4, 3, 3)]
+    kernels = [ScaledMm(), Dequantize(), SplitK(16, 64, 64, 4, 4, 1), SplitK(32, 128, 64, 4, 3, 3)]
     ran = set()
     for rows in (1, 37):
         x = with_outliers(rows, shape[0], dtype)
-        call = reference.Product(*rounded_input(x, algorithm), linear.weight, bias, dtype)
+        call = reference.Gemm(*rounded_input(x, algorithm), linear.weight, bias, dtype)
         for kernel in (kernel for kernel in kernels if kernel.fits(call)):
-            assert_product(kernel(call, linear.arrivals), x, algorithm, weight, kernel, bias)
+            assert_product(kernel(call, linear.counters), x, algorithm, weight, kernel, bias)
             ran.add(kernel)
     assert len(ran) == (3 if shape[0] == 1216 else 1 if algorithm == fp8.BLOCKS else 2)
-    assert not linear.arrivals.any()
+    assert not linear.counters.any()
 
 
 @both_types
 def test_each_fp8_value_is_widened_exactly(dtype):
     codes = torch.arange(256, device="cuda", dtype=torch.uint8).view(fp8.FP8)
     codes = codes.float().nan_to_num(0).to(fp8.FP8).view(4, 64)
-    weight = reference.Fp8Weight(codes, torch.ones(1, 1, device="cuda"), 4, 64)
-    call = reference.Product(torch.eye(64, device="cuda", dtype=dtype), None, weight, None, dtype)
-    out = FewRows(16, 64, 64, 4, 4, 1)(call, torch.zeros(1, device="cuda", dtype=torch.int32))
+    weight = reference.ByteWeight(codes, torch.ones(1, 1, device="cuda"), 4, 64)
+    call = reference.Gemm(torch.eye(64, device="cuda", dtype=dtype), None, weight, None, dtype)
+    out = SplitK(16, 64, 64, 4, 4, 1)(call, torch.zeros(1, device="cuda", dtype=torch.int32))
     assert torch.equal(out.T, codes.to(dtype))
 
 
@@ -118,21 +118,21 @@ def test_each_fp8_value_is_widened_exactly(dtype):
     [
         (Gated(), 37),
         (Gated(), 9000),
-        (Library(), 37),
-        (FewRows(16, 64, 64, 4, 4, 1), 37),
-        (FewRows(32, 128, 64, 4, 3, 3), 37),
+        (ScaledMm(), 37),
+        (SplitK(16, 64, 64, 4, 4, 1), 37),
+        (SplitK(32, 128, 64, 4, 3, 3), 37),
     ],
     ids=str,
 )
 def test_gated_product(kernel, rows):
     linear, weight = loaded_linear(fp8.STATIC, 1216, (400, 400), torch.float16, "cuda")
     x, scale = with_outliers(rows, 1216, torch.float16), torch.full((1,), 0.01, device="cuda")
-    call = reference.Product(*rounded_input(x, fp8.STATIC), linear.weight, None, x.dtype, scale)
+    call = reference.Gemm(*rounded_input(x, fp8.STATIC), linear.weight, None, x.dtype, scale)
     if not kernel.fits(call):
         pytest.skip("this GPU cannot run the kernel")
     gate, up = (exact_input(x, fp8.STATIC) @ weight.T).chunk(2, 1)
     exact = (torch.nn.functional.silu(gate) * up / scale).clamp(-448, 448)
-    out = kernel(call, linear.arrivals)
+    out = kernel(call, linear.counters)
     assert (out.double() - exact).norm() < 1.02 * (exact.to(fp8.FP8).double() - exact).norm()
 
 
@@ -185,14 +185,14 @@ def test_shards_come_dense_for_many_rows():
     x, bias = with_outliers(777, 1024, torch.float16), with_outliers(1, 768, torch.float16)[0]
     shards = linear.apply_shards(x, bias)
     assert [shard.stride() for shard in shards] == [(512, 1), (128, 1), (128, 1)]
-    assert_product(torch.cat(shards, dim=1), x, fp8.STATIC, weight, Library(), bias)
+    assert_product(torch.cat(shards, dim=1), x, fp8.STATIC, weight, ScaledMm(), bias)
     assert linear.apply_shards(x[:32], bias) is None
 
 
 def test_sizes_that_cublas_has_no_kernel_for(monkeypatch):
     """With a scale for each row, it lacks some for this layer."""
     linear, weight = loaded_linear(fp8.PER_TOKEN, 14336, (4096,), torch.bfloat16, "cuda")
-    monkeypatch.setitem(PLANS, Shape.of(sample_call(linear, 1)), {1: Library()})
+    monkeypatch.setitem(PLANS, Shape.of(sample_call(linear, 1)), {1: ScaledMm()})
     bias = with_outliers(1, 4096, torch.bfloat16)[0]
     for rows in (1, 2, 16, 33, 64, 128, 256):
         x = with_outliers(rows, 14336, torch.bfloat16)

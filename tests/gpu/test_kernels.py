@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from sglang_accel_plugins.kernels.wna16 import dequantize as unpack
-from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
+from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
-from sglang_accel_plugins.ops.wna16_candidates import ROWS, UNPACK
-from sglang_accel_plugins.quant.prefill import MOST_16_BIT_ROWS
+from sglang_accel_plugins.ops.wna16_candidates import DEQUANTIZE, ROWS
+from sglang_accel_plugins.quant.prefill import MAX_16_BIT_TOKENS
 from tests.support.every_kernel import check_every_kernel, offered, on_hopper, ours
 from tests.support.layers import mlp, packed_linear
 
@@ -68,19 +68,19 @@ def test_unpacking_in_slabs_gives_the_exact_weights(dtype, monkeypatch):
     weight = packed_linear("gemlite-4-64", 1104, 1024, dtype, "cuda")[0].weight
     identity = torch.eye(1024, dtype=dtype, device="cuda")
     bias = torch.randn(1104, dtype=dtype, device="cuda")
-    for kernel in UNPACK:
+    for kernel in DEQUANTIZE:
         assert torch.equal(kernel(identity, weight, None, None), dequantize(weight))
         assert torch.equal(kernel(identity * 0, weight, bias, None), bias.expand(1024, -1))
 
 
 def test_shared_tiles_add_up_the_same_every_time():
     weight = packed_linear("gemlite-4-64", 4096, 4096, torch.bfloat16, "cuda")[0].weight
-    kernel = max(offered(weight)[16], key=lambda kernel: getattr(kernel, "splits", 0))
-    x, arrivals = (
+    kernel = max(offered(weight)[16], key=lambda kernel: getattr(kernel, "split_k", 0))
+    x, counters = (
         torch.randn(2, 13, 4096, dtype=torch.bfloat16, device="cuda"),
-        new_arrivals("cuda"),
+        new_tile_counters("cuda"),
     )
-    results = torch.stack([kernel(x[turn % 2], weight, None, arrivals) for turn in range(1000)])
+    results = torch.stack([kernel(x[turn % 2], weight, None, counters) for turn in range(1000)])
     assert (results.unflatten(0, (-1, 2)) == results[:2]).all()
 
 
@@ -91,17 +91,17 @@ def test_shared_tiles_add_up_the_same_every_time():
 def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
     if not on_hopper():
         pytest.skip("needs a Hopper GPU")
-    processors = torch.cuda.get_device_properties(0).multi_processor_count
-    gate_up, down = mlp(scheme, 256, (processors // 4 + 9) * 64, torch.bfloat16, "cuda", in_fp8)
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    gate_up, down = mlp(scheme, 256, (sms // 4 + 9) * 64, torch.bfloat16, "cuda", in_fp8)
     assert not gated or gate_up.fuse_gate(down)
     weight = gate_up.weight
     waves = [kernel for kernel in offered(weight)[1024] if kernel.name == "hopper-waves"]
-    assert [kernel.rows for kernel in waves] == [256, 288, 320]
+    assert [kernel.block_m for kernel in waves] == [256, 288, 320]
     for kernel in waves:
-        tall = kernel.rows
+        tall = kernel.block_m
         counts = (3 * tall + 9, 4 * tall, tall + 44)
         check_every_kernel(weight, counts, [kernel])
-        heights = [[part.rows for part, _ in kernel.launches(weight, n)] for n in counts]
+        heights = [[part.block_m for part, _ in kernel.launches(weight, n)] for n in counts]
         assert heights == [[tall, tall // 2], [tall, tall // 2], [tall]]
 
 
@@ -110,5 +110,5 @@ def test_tiles_that_end_past_the_last_row(in_fp8):
     """They move up, and repeat rows."""
     weight = packed_linear("gemlite-4-64", 512, 1024, torch.bfloat16, "cuda", in_fp8)[0].weight
     counts = [edge + step for edge in ROWS[1:] for step in (-1, 1)]
-    counts = [rows for rows in counts if rows > MOST_16_BIT_ROWS or not in_fp8]
+    counts = [rows for rows in counts if rows > MAX_16_BIT_TOKENS or not in_fp8]
     assert check_every_kernel(weight, counts) >= ours("unpack")

@@ -6,7 +6,7 @@ import triton
 from torch.nn import functional
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
-from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
+from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.torchao.warm_up import warm_up
 from sglang_accel_plugins.tuning.plans import spell
@@ -54,7 +54,7 @@ def test_every_kernel_rounds_each_weight_as_the_reference_does(make, scheme, dty
     identity = launch.quantize(torch.eye(512, dtype=dtype, device="cuda") * 448)
     expected = (dequantize(linear.weight).float() * 448).to(dtype)
     for kernel in offered(linear.weight)[512]:
-        out = kernel(identity, linear.weight, None, new_arrivals("cuda"))
+        out = kernel(identity, linear.weight, None, new_tile_counters("cuda"))
         torch.testing.assert_close(out, expected, rtol=0, atol=1e-4, msg=spell(kernel))
 
 

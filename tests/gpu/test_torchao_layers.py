@@ -50,9 +50,9 @@ def test_each_8_bit_code_is_widened_exactly(dtype):
         weight.words.copy_(codes.masked_fill(codes & 127 == 127, 1).view(torch.int32).view(64, 16))
         identity = torch.eye(256, dtype=dtype, device="cuda")
         for kernel in offered(weight)[8]:
-            if getattr(kernel, "splits", 1) == 1:
-                arrivals = torch.zeros(1, dtype=torch.int32, device="cuda")
-                assert torch.equal(kernel(identity, weight, None, arrivals), dequantize(weight))
+            if getattr(kernel, "split_k", 1) == 1:
+                counters = torch.zeros(1, dtype=torch.int32, device="cuda")
+                assert torch.equal(kernel(identity, weight, None, counters), dequantize(weight))
 
 
 @both_types

@@ -3,10 +3,10 @@
 import torch
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
-from sglang_accel_plugins.kernels.wna16.gemlite import candidates
-from sglang_accel_plugins.kernels.wna16.mma import new_arrivals
-from sglang_accel_plugins.kernels.wna16.reference import reference_product
-from sglang_accel_plugins.ops.wna16_candidates import choices, fitting
+from sglang_accel_plugins.kernels.wna16.gemlite import gemlite_candidates
+from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
+from sglang_accel_plugins.kernels.wna16.reference import reference_gemm
+from sglang_accel_plugins.ops.wna16_candidates import candidates, fitting
 from sglang_accel_plugins.tuning.plans import pick, spell
 from tests.support.layers import relative_error
 
@@ -21,33 +21,33 @@ def ours(*always):
 
 
 def offered(weight):
-    own = choices(weight, on_hopper())
+    own = candidates(weight, on_hopper())
     if weight.kind != "plain":
         return own
-    return {rows: own[rows] + fitting(candidates(rows), weight, rows) for rows in own}
+    return {rows: own[rows] + fitting(gemlite_candidates(rows), weight, rows) for rows in own}
 
 
 def check_every_kernel(weight, row_counts, kernels=None):
     """Returns the kinds of kernel that ran."""
-    dtype, arrivals, ran = weight.affine.dtype, new_arrivals("cuda"), set()
+    dtype, counters, ran = weight.affine.dtype, new_tile_counters("cuda"), set()
     in_fp8 = weight.fp8_scales is not None
     for rows in row_counts:
-        x = given = torch.randn(rows, weight.depth, dtype=dtype, device="cuda")
+        x = given = torch.randn(rows, weight.k, dtype=dtype, device="cuda")
         x[:, 5] *= 50
-        bias = torch.randn(weight.width, dtype=dtype, device="cuda") if rows % 2 else None
+        bias = torch.randn(weight.n, dtype=dtype, device="cuda") if rows % 2 else None
         if in_fp8:
             given = launch.quantize(x)
             x = fp8_tokens.values(given)
-        expected = reference_product(x, weight, bias)
+        expected = reference_gemm(x, weight, bias)
         # A gated result is the product of two sums. In FP8, they have fast accumulation.
         limit = (1 + weight.gated) * (torch.finfo(dtype).eps + 0.002 * in_fp8)
         if in_fp8 and weight.gated:
             limit += relative_error(fp8_tokens.rounded(expected), expected)
         for kernel in kernels or pick(offered(weight), rows):
             torch.full_like(expected, torch.nan, dtype=dtype)  # The next result gets this memory.
-            out = kernel(given, weight, bias, arrivals)
+            out = kernel(given, weight, bias, counters)
             out = fp8_tokens.values(out) if in_fp8 and weight.gated else out
             assert relative_error(out, expected) < limit, (spell(kernel), rows)
             ran.add(kernel.name)
-    assert not arrivals.any()
+    assert not counters.any()
     return ran

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sglang_accel_plugins import EngineInfo, Settings
 from sglang_accel_plugins.core import manager
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host.layers import norm_act
 
 
@@ -22,10 +22,10 @@ def plug(model, device, dtype):
     """Returns the report."""
     settings = Settings(("flashinfer",))
     engine = EngineInfo(device, dtype, None, False)
-    activation = Activation(manager.installed().select(settings), settings, engine)
-    norm_act.hand_over(model, activation)
-    activation.warm_up()
-    return activation.report()["flashinfer"]
+    active = ActivePlugins(manager.installed().select(settings), settings, engine)
+    norm_act.hand_over(model, active)
+    active.warm_up()
+    return active.report()["flashinfer"]
 
 
 def plugged(layer, device, dtype, weight_dtype=None):

@@ -11,23 +11,23 @@ from sglang_accel_plugins.kernels.norm_act import input_kernels, kernels
 from sglang_accel_plugins.kernels.norm_act.torchao_kernels import largest_kernel, round_kernel
 from sglang_accel_plugins.kernels.w8a8 import gemm_kernels
 from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
-from sglang_accel_plugins.kernels.wna16.dequantize_kernel import unpack_kernel
+from sglang_accel_plugins.kernels.wna16.dequantize_kernel import dequantize_kernel
 from sglang_accel_plugins.kernels.wna16.hopper_kernel import hopper_kernel
-from sglang_accel_plugins.kernels.wna16.mma_kernel import fused_kernel
+from sglang_accel_plugins.kernels.wna16.mma_kernel import mma_kernel
 
-TILE = {"GROUP": 64, "TILE_ROWS": 8, "TILE_WIDTH": 128, "TILE_DEPTH": 128, "STAGES": 4}
+TILE = {"GROUP": 64, "BLOCK_M": 8, "BLOCK_N": 128, "BLOCK_K": 128, "STAGES": 4}
 
 
 def build(source, kernel, capability, dtype, word, bits, kind, **types):
-    pointers = {"words_ptr": word, "arrivals_ptr": "i32", "partial_ptr": "fp32", **types}
-    given = TILE | {"BITS": bits, "KIND": kind, "EARLY": capability >= 90, "GATED": bits == 4}
+    pointers = {"words_ptr": word, "counters_ptr": "i32", "partial_ptr": "fp32", **types}
+    given = TILE | {"BITS": bits, "KIND": kind, "PDL": capability >= 90, "GATED": bits == 4}
     given |= {} if "fp8_scales_ptr" in types else {"fp8_scales_ptr": None}
     constants = {name: value for name, value in given.items() if name in kernel.arg_names}
     signature, aligned = {}, {}
     for index, name in enumerate(kernel.arg_names):
         variable = "*" + pointers.get(name, dtype) if name.endswith("_ptr") else "i32"
         signature[name] = "constexpr" if name in constants else variable
-        if name.endswith("_ptr") or name in ("width", "depth"):
+        if name.endswith("_ptr") or name in ("N", "K"):
             aligned[(index,)] = [["tt.divisibility", 16]]
     target = GPUTarget("cuda", capability, 32)
     return triton.compile(source(kernel, signature, constants, aligned), target).asm["ptx"]
@@ -44,10 +44,10 @@ def build(source, kernel, capability, dtype, word, bits, kind, **types):
     ],
 )
 def test_kernels_compile(capability, weights):
-    fused = build(GluonASTSource, fused_kernel, capability, *weights, affine_ptr="i32")
+    fused = build(GluonASTSource, mma_kernel, capability, *weights, affine_ptr="i32")
     assert "mma.sync" in fused
     assert "cp.async" in fused
-    assert "st.global.v4" in build(ASTSource, unpack_kernel, capability, *weights)
+    assert "st.global.v4" in build(ASTSource, dequantize_kernel, capability, *weights)
 
 
 def build_fp8(kernel, capability, **given):
@@ -62,14 +62,14 @@ def build_fp8(kernel, capability, **given):
 
 @pytest.mark.parametrize("capability", [89, 90, 100, 120])
 def test_fp8_kernels_compile(capability):
-    fp8, early = "*fp8e4nv", {"EARLY": capability >= 90}
-    tile = {"COLUMN_GROUP": 128, "TILE_ROWS": 16, "TILE_WIDTH": 128, "TILE_DEPTH": 64, **early}
-    shared = {"bias_ptr": "*bf16", "arrivals_ptr": "*i32", **tile}
+    fp8, early = "*fp8e4nv", {"PDL": capability >= 90}
+    tile = {"COLUMN_GROUP": 128, "BLOCK_M": 16, "BLOCK_N": 128, "BLOCK_K": 64, **early}
+    shared = {"bias_ptr": "*bf16", "counters_ptr": "*i32", **tile}
     gated = {"x_ptr": fp8, "codes_ptr": fp8, "out_ptr": fp8}
     wide = {"x_ptr": "*bf16", "codes_ptr": "*i16", "x_scale_ptr": None, "gated_scale_ptr": None}
     int8 = {"x_ptr": "*i8", "codes_ptr": "*i8", "gated_scale_ptr": None}
     for form in (gated, wide, int8):
-        assert "mma" in build_fp8(gemm_kernels.few_rows_kernel, capability, **shared, **form)
+        assert "mma" in build_fp8(gemm_kernels.split_k_kernel, capability, **shared, **form)
     norm = build_fp8(input_kernels.norm_kernel, capability, out_ptr=fp8, TILE=1024, **early)
     assert "satfinite" in norm
 
@@ -77,15 +77,15 @@ def test_fp8_kernels_compile(capability):
 @pytest.mark.parametrize("capability", [89, 90, 120])
 def test_kernels_of_the_fp8_prefill_compile(capability):
     types = {"fp8_scales_ptr": "fp32", "out_ptr": "fp8e4nv"}
-    unpack = build(ASTSource, unpack_kernel, capability, "bf16", "i32", 4, "plain", **types)
+    unpack = build(ASTSource, dequantize_kernel, capability, "bf16", "i32", 4, "plain", **types)
     assert "e4m3x2.f16x2" in unpack, "it rounds by way of fp16, as the reference does"
-    given = {"x_ptr": "*bf16", "out_ptr": "*fp8e4nv", "TILE": 4096, "EARLY": capability >= 90}
+    given = {"x_ptr": "*bf16", "out_ptr": "*fp8e4nv", "TILE": 4096, "PDL": capability >= 90}
     for kernel in (kernels.quantize_kernel, kernels.norm_kernel, kernels.gate_kernel):
         assert "satfinite" in build_fp8(kernel, capability, **given)
 
 
 def test_steps_between_products_compile_without_fp8():
-    given = {"x_ptr": "*bf16", "out_ptr": "*bf16", "scales_ptr": None, "TILE": 4096, "EARLY": False}
+    given = {"x_ptr": "*bf16", "out_ptr": "*bf16", "scales_ptr": None, "TILE": 4096, "PDL": False}
     for kernel in (kernels.norm_kernel, kernels.gate_kernel):
         assert "bf16" in build_fp8(kernel, 80, **given)
 
@@ -100,7 +100,7 @@ def test_gated_kernel_compiles():
 
 @pytest.mark.parametrize(("capability", "codes"), [(80, "*i8"), (90, "*fp8e4nv")])
 def test_kernels_for_dynamic_inputs_compile(capability, codes):
-    shared = {"x_ptr": "*bf16", "TILE": 4096, "EARLY": capability >= 90}
+    shared = {"x_ptr": "*bf16", "TILE": 4096, "PDL": capability >= 90}
     assert "max.f32" in build_fp8(largest_kernel, capability, **shared)
     assert "div.rn" in build_fp8(round_kernel, capability, out_ptr=codes, **shared)
 
@@ -113,7 +113,7 @@ def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bi
     """ptxas adds such waits in silence, and one small change of the loop has made it do so."""
     swizzled, plain = NVMMASharedLayout(128, x_bits, 2), NVMMASharedLayout(0, 32, 2)
     constants = {"BITS": bits, "KIND": kind, "GROUP": 64, "GATED": bits == 4}
-    constants |= {"HEIGHT": 256 + lower, "STAGES": 4} | ({} if lower else {"lower_x": None})
+    constants |= {"BLOCK_M": 256 + lower, "STAGES": 4} | ({} if lower else {"lower_x": None})
     depth, x_type = 1024 // x_bits, {16: "bf16", 8: "fp8e4nv"}[x_bits]
     signature = {n: "*bf16" if n.endswith("_ptr") else "i32" for n in hopper_kernel.arg_names}
     signature |= {
@@ -122,7 +122,7 @@ def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bi
         "words": f"tensordesc<i32[{depth * bits // 32}, 128],{plain!r}>",
         "affine": f"tensordesc<i32[{depth // 64}, 128],{plain!r}>",
         **dict.fromkeys(("partial_ptr", "row_scales_ptr", "column_scales_ptr"), "*fp32"),
-        "arrivals_ptr": "*i32",
+        "counters_ptr": "*i32",
         **dict.fromkeys(constants, "constexpr"),
     }
     source = GluonASTSource(hopper_kernel, signature, constants)

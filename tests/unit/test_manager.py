@@ -17,7 +17,7 @@ from sglang_accel_plugins import (
     Option,
     Settings,
 )
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.core.manager import Manager
 from sglang_accel_plugins.core.report import describe, join_stages
 from sglang_accel_plugins.settings import read_settings
@@ -134,22 +134,20 @@ def test_switch_that_is_off_is_not_given():
 
 
 def test_plugin_that_takes_no_layer_is_an_error():
-    activation = Activation(Manager([GEMLITE]).select(Settings(("gemlite",))), Settings(), ENGINE)
-    assert (
-        activation.offer(LinearLayer("conv", 4, (64,), torch.float32, torch.device("cpu"))) is None
-    )
+    active = ActivePlugins(Manager([GEMLITE]).select(Settings(("gemlite",))), Settings(), ENGINE)
+    assert active.offer(LinearLayer("conv", 4, (64,), torch.float32, torch.device("cpu"))) is None
     with pytest.raises(AccelError, match=r"no layer of this model \(narrower than one group\)"):
-        activation.check_each_took_some(LinearLayer)
+        active.check_each_took_some(LinearLayer)
 
 
 def test_taking_no_layer_of_a_checkpoint_is_an_error_only_for_a_named_plugin():
     def serve(*named):
         settings = Settings(named, checkpoint=Checkpoint("modelopt", "FP8"))
         entry = EntryPoint("modelopt-fp8", "sglang_accel_plugins.modelopt_fp8", "")
-        activation = Activation(Manager([entry]).select(settings), settings, ENGINE)
-        activation.leave_stored("experts")
-        activation.close_stored({})
-        return activation.report()["modelopt-fp8"]
+        active = ActivePlugins(Manager([entry]).select(settings), settings, ENGINE)
+        active.leave_stored("experts")
+        active.close_stored({})
+        return active.report()["modelopt-fp8"]
 
     assert (serve()["layers"], serve()["left_alone"]) == (0, {"experts": 1})
     with pytest.raises(AccelError, match=r"no layer of this model \(experts\)"):

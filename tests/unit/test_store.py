@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_accel_plugins.kernels.wna16.gemlite import candidates
+from sglang_accel_plugins.kernels.wna16.gemlite import gemlite_candidates
 from sglang_accel_plugins.kernels.wna16.reference import WORD_TYPES, PackedWeight
 from sglang_accel_plugins.ops.wna16 import Shape
-from sglang_accel_plugins.ops.wna16_candidates import choices
+from sglang_accel_plugins.ops.wna16_candidates import candidates
 from sglang_accel_plugins.ops.wna16_tuner import file_name
 from sglang_accel_plugins.tuning.cache import TuningCache
 from sglang_accel_plugins.tuning.plans import read_plan, write_plan
@@ -31,7 +31,7 @@ def weight_of(width, depth, packing=32, bits=4, group=64, dtype=torch.float16):
 
 
 WEIGHT = weight_of(4096, 4096)
-PLAN = {rows: kernels[0] for rows, kernels in choices(WEIGHT, on_hopper=False).items()}
+PLAN = {rows: kernels[0] for rows, kernels in candidates(WEIGHT, on_hopper=False).items()}
 
 
 class Cache(TuningCache):
@@ -42,7 +42,7 @@ class Cache(TuningCache):
 
     def get(self, weight):
         return super().get(
-            file_name(weight), lambda plan: read_plan(plan, choices(weight, on_hopper=False))
+            file_name(weight), lambda plan: read_plan(plan, candidates(weight, on_hopper=False))
         )
 
     def put(self, weight, plan):
@@ -68,7 +68,9 @@ def test_plans_are_keyed_by_gpu_libraries_and_shape(cache, tmp_path, caplog):
 def test_format_1_still_opens(tmp_path):
     shutil.copytree(Path(__file__).with_name("cache-format-1"), tmp_path, dirs_exist_ok=True)
     [file] = (tmp_path / "gemlite").rglob("*.json")
-    offered = {rows: own + candidates(rows) for rows, own in choices(WEIGHT, False).items()}
+    offered = {
+        rows: own + gemlite_candidates(rows) for rows, own in candidates(WEIGHT, False).items()
+    }
     cache = TuningCache(tmp_path / "gemlite", "NVIDIA H200", LIBRARIES)
     plan = cache.get(file_name(WEIGHT), lambda stored: read_plan(stored, offered))
     assert write_plan(plan) == json.loads(file.read_text())["plan"]
@@ -101,7 +103,7 @@ def test_damaged_or_foreign_file_costs_a_warning(cache, caplog, damage, cause):
 
 def test_kernel_that_does_not_fit_the_shape_is_refused():
     with pytest.raises(ValueError, match="no usable kernel"):
-        read_plan(write_plan(PLAN), choices(weight_of(4096, 4160), on_hopper=False))
+        read_plan(write_plan(PLAN), candidates(weight_of(4096, 4160), on_hopper=False))
 
 
 def test_unwritable_cache_costs_a_warning(tmp_path, caplog):
@@ -124,7 +126,7 @@ def test_ranks_write_and_read_at_once(cache):
 )
 def test_shipped_table(name, gpu):
     def shipped(gpu, weight):
-        return shipped_plan(gpu, Shape.of(weight), choices(weight, on_hopper=True))
+        return shipped_plan(gpu, Shape.of(weight), candidates(weight, on_hopper=True))
 
     file = resources.files("sglang_accel_plugins.tuning") / "tables" / f"{name}.json"
     table = json.loads(file.read_text())

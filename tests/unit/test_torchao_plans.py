@@ -10,7 +10,7 @@ import torch
 
 from sglang_accel_plugins import LinearLayer
 from sglang_accel_plugins.kernels.wna16.hopper import Hopper
-from sglang_accel_plugins.ops.wna16_candidates import choices
+from sglang_accel_plugins.ops.wna16_candidates import candidates
 from sglang_accel_plugins.ops.wna16_tuner import file_name
 from sglang_accel_plugins.quant.layers.base import new_linear
 from sglang_accel_plugins.quant.scheme import SCHEMES
@@ -28,7 +28,7 @@ def weight_of(scheme, outputs, inputs):
 def test_format_1_still_opens():
     weight, [file] = weight_of("int4wo-64", 6144, 4096), ROOT.rglob("*.json")
     cache = TuningCache(ROOT, "Some GPU", {"torch": "2.11.0", "triton": "3.6.0"})
-    read = functools.partial(read_plan, choices=choices(weight, on_hopper=True))
+    read = functools.partial(read_plan, candidates=candidates(weight, on_hopper=True))
     plan = cache.get(file_name(weight), read)
     assert write_plan(plan) == json.loads(file.read_text())["plan"]
     names = [pick(plan, rows).name for rows in (8, 9, 2048, 2049, 1 << 20)]
@@ -38,7 +38,7 @@ def test_format_1_still_opens():
 @pytest.mark.parametrize("on_hopper", [False, True])
 @pytest.mark.parametrize("shape", [(1, 32), (21, 150), (200_000, 16384)], ids=str)
 def test_every_shape_has_kernels_that_its_gpu_can_run(shape, on_hopper):
-    offered = choices(weight_of("fp8wo", *shape), on_hopper)
+    offered = candidates(weight_of("fp8wo", *shape), on_hopper)
     assert all(offered.values())
     names = {kernel.name for kernels in offered.values() for kernel in kernels}
     assert ("hopper" in names) == on_hopper
@@ -46,9 +46,9 @@ def test_every_shape_has_kernels_that_its_gpu_can_run(shape, on_hopper):
 
 def test_no_offered_tile_reads_past_the_last_row():
     """That is slow in 16 bits, and in FP8 there are no scales for such rows."""
-    offered = choices(weight_of("int4wo-64", 6144, 4096), on_hopper=True)
+    offered = candidates(weight_of("int4wo-64", 6144, 4096), on_hopper=True)
     for below, most in itertools.pairwise(rows for rows in offered if rows >= 8):
         for kernel in offered[most]:
             assert not isinstance(kernel, Hopper) or max(kernel.boxes) <= below + 1, (kernel, most)
-    boxes = {kernel.rows: kernel.boxes for kernel in offered[320] if isinstance(kernel, Hopper)}
+    boxes = {kernel.block_m: kernel.boxes for kernel in offered[320] if isinstance(kernel, Hopper)}
     assert (boxes[128], boxes[160], boxes[320]) == ((64, 0), (128, 32), (256, 64))

@@ -16,7 +16,7 @@ class Kernel:
     name = "tiled"
 
 
-class OwnFavourite(tuner.Bench):
+class OwnFavourite(tuner.Tuner):
     """Each rank's timing favours another kernel."""
 
     def __init__(self, shape, adopted):
@@ -41,8 +41,8 @@ def warm_up(device, folder):
     torch.cuda.get_device_name = lambda: "Some GPU"
     shapes, adopted = ["a", "b", f"only {dist.get_rank()}"], {}
     shapes = shapes[:: -1 if dist.get_rank() % 2 else 1]
-    benches = [lambda shape=shape: OwnFavourite(shape, adopted) for shape in shapes]
-    report = tuner.warm_up("plugin", (), benches)
+    tuners = [lambda shape=shape: OwnFavourite(shape, adopted) for shape in shapes]
+    report = tuner.warm_up("plugin", (), tuners)
     return adopted, report["stored"]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers import fusion
 from sglang_accel_plugins.host.layers.norm_act_calls import GateCall, NormCall
@@ -20,19 +20,19 @@ _GATES = (seams.SILU_GATE, seams.GELU_GATE)
 _CODE = ("forward", "forward_native", "forward_cuda")
 
 
-def check_has_some(model: torch.nn.Module, activation: Activation) -> None:
+def check_has_some(model: torch.nn.Module, active: ActivePlugins) -> None:
     """Refuse a model with nothing to offer before its weights load."""
     if all(isinstance(layer, str) for *_, layer in _find(model)):
-        hand_over(model, activation)  # Counts the reasons.
-        activation.check_each_took_some(*KINDS)
+        hand_over(model, active)  # Counts the reasons.
+        active.check_each_took_some(*KINDS)
 
 
-def hand_over(model: torch.nn.Module, activation: Activation) -> None:
+def hand_over(model: torch.nn.Module, active: ActivePlugins) -> None:
     """For a loaded model, since only then is it settled what is fused with a quantized layer."""
     for module, kind, layer in _find(model):
         if isinstance(layer, str):
-            activation.withhold(kind, layer)
-        elif implementation := activation.offer(layer):
+            active.withhold(kind, layer)
+        elif implementation := active.offer(layer):
             (NormCall if kind is NormLayer else GateCall)(module, implementation).install()
 
 

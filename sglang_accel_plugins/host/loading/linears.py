@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers import fusion, linear
 from sglang_accel_plugins.host.layers.method import PluginMethod
@@ -31,8 +31,8 @@ class StoredModel(ABC):
     intake: type[Intake]
     scales: Fp8Scales | None = None
 
-    def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
-        self._model, self._activation = model, activation
+    def __init__(self, model: torch.nn.Module, active: ActivePlugins) -> None:
+        self._model, self._active = model, active
         self.intakes: list[Any] = []
         for name, module in model.named_modules():
             self._prepare(name, module)
@@ -51,10 +51,10 @@ class StoredModel(ABC):
             self._leave(name, module)
         elif module.weight is not method.placeholder:
             module.quant_method = seams.PLAIN_METHOD.get()()  # A head that shares the embedding.
-            self._activation.leave_stored(_UNQUANTIZED)
+            self._active.leave_stored(_UNQUANTIZED)
         else:
             layer = method.describe(name)
-            method.implementation = self._activation.new_stored(layer)
+            method.implementation = self._active.new_stored(layer)
             intake = self.intake(module, layer, method.implementation, method.unquantized)
             if linear.ignores_own_keys_and_values(self._model, name):
                 intake.do_without(layer.shards[0])
@@ -67,7 +67,7 @@ class StoredModel(ABC):
                 method.implementation.fill_at_random()
             if method.implementation.stored_bytes if dummy else intake.is_quantized:
                 intake.serving = True
-                self._activation.keep_stored(method.implementation)
+                self._active.keep_stored(method.implementation)
                 if method.unquantized:
                     method.implementation.note = "some shards in 16 bits"
                     plain = sum(shard.nbytes for shard in method.unquantized.values())
@@ -77,7 +77,7 @@ class StoredModel(ABC):
                 intake.remove_scales()
                 method.hand_back(module, intake.host_loader)
                 self.intakes.remove(intake)
-                self._activation.leave_stored(why_not)
+                self._active.leave_stored(why_not)
 
 
 class Fp8Model(StoredModel):
@@ -85,16 +85,16 @@ class Fp8Model(StoredModel):
 
     intake = Fp8Intake
 
-    def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
-        super().__init__(model, activation)
+    def __init__(self, model: torch.nn.Module, active: ActivePlugins) -> None:
+        super().__init__(model, active)
         self.scales = Fp8Scales(model, self.intakes)
 
     def _leave(self, name: str, module: Any) -> None:
         method = getattr(module, "quant_method", None)
         if isinstance(method, seams.PLAIN_METHOD.get() | PluginMethod):
-            self._activation.leave_stored(_UNQUANTIZED)
+            self._active.leave_stored(_UNQUANTIZED)
         elif method is not None and (kind := linear.kind_to_leave_quantized(module, name)):
-            self._activation.leave_stored(f"{kind} are left to SGLang")
+            self._active.leave_stored(f"{kind} are left to SGLang")
 
     def finish(self, dummy: bool, resolved: Any) -> dict[str, int]:
         self._settle_layers(dummy, _UNQUANTIZED)
@@ -106,19 +106,19 @@ class EncodedModel(StoredModel):
 
     intake = EncodedIntake
 
-    def __init__(self, model: torch.nn.Module, activation: Activation) -> None:
-        super().__init__(model, activation)
+    def __init__(self, model: torch.nn.Module, active: ActivePlugins) -> None:
+        super().__init__(model, active)
         self._decoded: set[str] = set()
         for reason in linear.other_weights(model):
-            activation.leave_stored(reason)
+            active.leave_stored(reason)
 
     def _leave(self, name: str, module: Any) -> None:
         if isinstance(module, seams.LINEAR.get()):
-            self._activation.leave_stored(linear.reason_to_withhold(module, name) or _UNQUANTIZED)
+            self._active.leave_stored(linear.reason_to_withhold(module, name) or _UNQUANTIZED)
 
     def read(self, files: Sequence[str], tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
-        dtype = self._activation.engine.dtype
-        for name, value in self._activation.regroup(files, tensors):
+        dtype = self._active.engine.dtype
+        for name, value in self._active.regroup(files, tensors):
             if isinstance(value, EncodedWeight):
                 value = EncodedTensor(value, dtype, functools.partial(self._decoded.add, name))
             yield name, value
@@ -131,6 +131,6 @@ class EncodedModel(StoredModel):
                 "way that the %s plugin cannot take over.",
                 len(self._decoded),
                 min(self._decoded),
-                self._activation.serves_checkpoint,
+                self._active.serves_checkpoint,
             )
         return {"decoded": len(self._decoded)}

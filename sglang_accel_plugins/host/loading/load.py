@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.core import manager
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.core.report import Report, add_shares, describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import flags, memory, preflight, seams
@@ -45,10 +45,10 @@ class Load:
     finished: "Load | None" = None
 
     def __init__(
-        self, activation: Activation, checkpoint: Checkpoint | None, model_config: Any
+        self, active: ActivePlugins, checkpoint: Checkpoint | None, model_config: Any
     ) -> None:
-        self.activation, self._model_config = activation, model_config
-        self._checkpoint = checkpoint if activation.serves_checkpoint else None
+        self.active, self._model_config = active, model_config
+        self._checkpoint = checkpoint if active.serves_checkpoint else None
         self.is_encoded = detection.is_encoded(self._checkpoint)
         self.report: Report = {}
         self.memory: dict[str, Any] = {}
@@ -61,16 +61,16 @@ class Load:
 
     def intercept_weights(self, model: torch.nn.Module) -> None:
         """Done once the model is built, since some models give a layer a loader of their own."""
-        if plugin := self.activation.replaces(ParallelModel):
+        if plugin := self.active.replaces(ParallelModel):
             self.overlapped = decoder.OverlappedDecoder(plugin, model)
-        if self.activation.replaces(LinearLayer):
+        if self.active.replaces(LinearLayer):
             self._stage(model)
         if self.is_encoded:
-            self.stored = EncodedModel(model, self.activation)
+            self.stored = EncodedModel(model, self.active)
         elif self._checkpoint:
-            self.stored = Fp8Model(model, self.activation)
-        if self.activation.replaces(*norm_act.KINDS):
-            norm_act.check_has_some(model, self.activation)
+            self.stored = Fp8Model(model, self.active)
+        if self.active.replaces(*norm_act.KINDS):
+            norm_act.check_has_some(model, self.active)
         if self.stored or self._stagings:
             stored = self.stored
             self.weights = ModelWeights(
@@ -87,14 +87,14 @@ class Load:
                 continue
             if reason := layers.reason_by_name(module, name):  # Some are built without a name.
                 module.quant_method.hand_back(module)
-                self.activation.withhold(LinearLayer, reason)
+                self.active.withhold(LinearLayer, reason)
             else:
                 ours[name] = module
         # Some models build their layers twice, and drop the first.
-        self.activation.keep_linears([m.quant_method.implementation for m in ours.values()])
+        self.active.keep_linears([m.quant_method.implementation for m in ours.values()])
         for reason in layers.other_weights(model):
-            self.activation.withhold(LinearLayer, reason)
-        self.activation.check_each_took_some(LinearLayer)
+            self.active.withhold(LinearLayer, reason)
+        self.active.check_each_took_some(LinearLayer)
         self._progress = tqdm(
             desc="Converting layers", total=len(ours), disable=seams.PARALLEL.get()().tp_rank != 0
         )
@@ -109,7 +109,7 @@ class Load:
         dummy = runner.load_config.load_format == "dummy"
         resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
         if self.stored:
-            self.activation.close_stored(self.stored.finish(dummy, resolved))
+            self.active.close_stored(self.stored.finish(dummy, resolved))
         for staging in self._stagings:
             if dummy:
                 staging.fill_at_random()
@@ -119,21 +119,21 @@ class Load:
             self._progress.close()
         if self._may_fuse(resolved):
             fusion.fuse(runner.model, resolved)
-        if self.activation.replaces(*norm_act.KINDS):
-            norm_act.hand_over(runner.model, self.activation)
+        if self.active.replaces(*norm_act.KINDS):
+            norm_act.hand_over(runner.model, self.active)
             if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
-                self.activation.check_each_took_some(*norm_act.KINDS)
-        if self.overlapped and any(linear.mixes_rows for linear in self.activation.linears):
+                self.active.check_each_took_some(*norm_act.KINDS)
+        if self.overlapped and any(linear.mixes_rows for linear in self.active.linears):
             raise AccelError(
                 f"The {self.overlapped.plugin} plugin multiplies a batch in chunks, but these "
                 "layers have one scale for the whole batch. Use a scheme with one for each row."
             )
-        self.activation.warm_up()
+        self.active.warm_up()
         if self.overlapped:
-            self.overlapped.hand_over(self.activation)
-        self.memory = memory.measure(runner, self.activation.linears)
-        self.report = add_shares(self.activation.report(), self.memory["weight_bytes"])
-        if self.activation.linears:  # The host looks for this before it saves or sends weights.
+            self.overlapped.hand_over(self.active)
+        self.memory = memory.measure(runner, self.active.linears)
+        self.report = add_shares(self.active.report(), self.memory["weight_bytes"])
+        if self.active.linears:  # The host looks for this before it saves or sends weights.
             runner.model._weight_export_error = (
                 "A plugin holds this model's weights, so SGLang cannot save or send them. "
                 "Use an engine that has no plugin on."
@@ -145,13 +145,13 @@ class Load:
         An FP8 model fuses by itself, in a form that the other plugins know.
         """
         return bool(self._stagings or self.is_encoded) and not (
-            self.activation.replaces(*norm_act.KINDS, ParallelModel)
+            self.active.replaces(*norm_act.KINDS, ParallelModel)
             or resolved.enable_lora
             or resolved.lora_paths
         )
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
-        if self.stored and self.stored.scales and (name := self.activation.serves_checkpoint):
+        if self.stored and self.stored.scales and (name := self.active.serves_checkpoint):
             cache = {"kv_cache": str(dtype).removeprefix("torch.")}
             self.report[name] |= cache | {"kv_scales": self.stored.scales.of_kv_cache.fit_to(dtype)}
         for line in describe(self.report):
@@ -169,9 +169,9 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     plugins = manager.installed().select(settings)
     for plugin in plugins:
         plugin.check(settings, engine)  # Again, for this rank's own GPU.
-    activation = Activation(plugins, settings, engine)
-    load = Load.under_way = Load(activation, settings.checkpoint, runner.model_config)
-    if load.activation.replaces(ParallelModel):
+    active = ActivePlugins(plugins, settings, engine)
+    load = Load.under_way = Load(active, settings.checkpoint, runner.model_config)
+    if load.active.replaces(ParallelModel):
         decoder.prepare()
     try:
         original(runner)
@@ -193,16 +193,16 @@ def _new_linear(
 ) -> None:
     original(layer, *arguments, **keywords)
     load = Load.under_way
-    if not load or not (load.is_encoded or load.activation.replaces(LinearLayer)):
+    if not load or not (load.is_encoded or load.active.replaces(LinearLayer)):
         return
     given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
     name = given.get("prefix", "")
     if reason := layers.reason_to_withhold(layer, name):
-        load.activation.withhold(LinearLayer, reason)
+        load.active.withhold(LinearLayer, reason)
     elif load.is_encoded:
         layer.quant_method = StoredMethod()
     else:
-        layer.quant_method = PluginMethod(name, layer.quant_method, load.activation.offer)
+        layer.quant_method = PluginMethod(name, layer.quant_method, load.active.offer)
 
 
 def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
@@ -230,7 +230,7 @@ def _size_kv_cache(
     load = None if runner.is_draft_worker else Load.finished
     if load:
         load.settle_kv_cache(runner.kv_cache_dtype)
-    linears = load.activation.linears if load else []
+    linears = load.active.linears if load else []
     scratch = max((linear.scratch_bytes for linear in linears), default=0)
     if not scratch:
         return original(runner, *arguments, **keywords)

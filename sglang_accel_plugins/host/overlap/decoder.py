@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sglang_accel_plugins.core.active_plugins import Activation
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.overlap import structure
 from sglang_accel_plugins.overlap_types import Overlap, OverlapPlan, ParallelModel
@@ -29,9 +29,9 @@ class OverlappedDecoder:
         self._overlap: Overlap | None = None  # Of the pass under way.
         self._tokens = self._products = 0
 
-    def hand_over(self, activation: Activation) -> None:
+    def hand_over(self, active: ActivePlugins) -> None:
         """For a model whose layers are ready to compute."""
-        engine, self._group = activation.engine, seams.PARALLEL.get()().tp_group
+        engine, self._group = active.engine, seams.PARALLEL.get()().tp_group
         device = next(self._decoder.parameters()).device
         blocks = [
             {
@@ -53,8 +53,8 @@ class OverlappedDecoder:
             self._group.all_reduce,
         )
         with torch.no_grad():
-            plan = activation.offer(model)
-        activation.check_each_took_some(ParallelModel)
+            plan = active.offer(model)
+        active.check_each_took_some(ParallelModel)
         # On the device, so that a CUDA graph counts each time that it is replayed.
         self._counts = torch.zeros(2, dtype=torch.int64, device=device)
         self._install(plan)

@@ -11,9 +11,9 @@ _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 
 
 @triton.jit
-def take_turn(EARLY: tl.constexpr) -> None:
+def take_turn(PDL: tl.constexpr) -> None:
     """For a kernel that may start while the one before it runs: wait, and let the next start."""
-    if EARLY:
+    if PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
 
@@ -39,10 +39,10 @@ def quantize_kernel(
     width: tl.tensor,
     PER_ROW: tl.constexpr,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """With PER_ROW, a tile spans a row, and its scale is found here and stored."""
-    take_turn(EARLY)
+    take_turn(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(x_ptr + row * width + column, column < width, 0).to(tl.float32)
@@ -65,9 +65,9 @@ def norm_kernel(
     width: tl.tensor,
     epsilon: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
+    take_turn(PDL)
     column = tl.arange(0, TILE)
     place, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
     weight, scale = tl.load(weight_ptr + column, inside, 0), tl.load(scale_ptr)
@@ -87,10 +87,10 @@ def gate_kernel(
     out_ptr: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`x` was multiplied with the gate's weight scale throughout. `scales` has the up's too."""
-    take_turn(EARLY)
+    take_turn(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate_ptr, inside = x_ptr + row * 2 * width + column, column < width

@@ -13,7 +13,7 @@ from sglang_accel_plugins.kernels.norm_act.input_kernels import (
     norm_kernel,
     quantize_kernel,
 )
-from sglang_accel_plugins.kernels.pdl import early_start
+from sglang_accel_plugins.kernels.pdl import pdl_options
 from sglang_accel_plugins.kernels.w8a8.reference import FP8
 
 _TILE = 2048
@@ -21,13 +21,13 @@ _TILE = 2048
 
 def whole_row(rows: int, width: int) -> dict[str, Any]:
     tile = triton.next_power_of_2(width)
-    return {"TILE": tile, "num_warps": min(max(tile // 256, 1), 16), **early_start(rows)}
+    return {"TILE": tile, "num_warps": min(max(tile // 256, 1), 16), **pdl_options(rows)}
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     out, (rows, width) = torch.empty_like(x, dtype=FP8), x.shape
     grid = (rows, triton.cdiv(width, _TILE))
-    quantize_kernel[grid](x, scale, out, width, PER_ROW=False, TILE=_TILE, **early_start(rows))
+    quantize_kernel[grid](x, scale, out, width, PER_ROW=False, TILE=_TILE, **pdl_options(rows))
     return out
 
 
@@ -54,11 +54,11 @@ def norm(
 
 
 def gate(x: torch.Tensor, weight_scales: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """The gated part of `reference.product`, for a product made with the gate's scale alone."""
+    """The gated part of `reference.gemm`, for a product made with the gate's scale alone."""
     rows, width = len(x), x.shape[1] // 2
     out = x.new_empty((rows, width), dtype=FP8)
     grid = (rows, triton.cdiv(width, _TILE))
     gate_kernel[grid](
-        x, weight_scales, scale, out, width, TILE=_TILE, num_warps=8, **early_start(rows)
+        x, weight_scales, scale, out, width, TILE=_TILE, num_warps=8, **pdl_options(rows)
     )
     return out

@@ -8,13 +8,13 @@ from sglang_accel_plugins.kernels.norm_act.input_kernels import row_scale
 
 
 @triton.jit
-def _begin(EARLY: tl.constexpr) -> None:
+def _begin(PDL: tl.constexpr) -> None:
     """Wait for the kernel before. Only with very few rows may the next product start early.
 
-    Its programs crowd onto the processors that this leaves idle. At 32 rows that made a product
+    Its programs crowd onto the sms that this leaves idle. At 32 rows that made a product
     take 47 µs in place of 33.
     """
-    if EARLY:
+    if PDL:
         cuda.gdc_wait()
         if tl.num_programs(0) <= 4:
             cuda.gdc_launch_dependents()
@@ -44,9 +44,9 @@ def quantize_kernel(
     scales_ptr: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    _begin(EARLY)
+    _begin(PDL)
     place, inside = _places(width, TILE)
     _store(tl.load(x_ptr + place, inside, 0).to(tl.float32), out_ptr, scales_ptr, width)
 
@@ -62,11 +62,11 @@ def norm_kernel(
     scales_ptr: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     place, inside = _places(width, TILE)
     weight = tl.load(weight_ptr + tl.arange(0, TILE), inside, 0)
-    _begin(EARLY)
+    _begin(PDL)
     x = tl.load(x_ptr + place, inside, 0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + place, inside, 0).to(tl.float32)
@@ -82,10 +82,10 @@ def gate_kernel(
     scales_ptr: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A row of `x` has `width` pairs of a gate and its up."""
-    _begin(EARLY)
+    _begin(PDL)
     place, inside = _places(width, TILE)
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     pairs = tl.load(x_ptr.to(tl.pointer_type(tl.int32)) + place, inside, 0)

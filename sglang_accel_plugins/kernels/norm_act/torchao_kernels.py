@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 from sglang_accel_plugins.kernels.norm_act.input_kernels import take_turn
 
-MOST_PARTS = tl.constexpr(512)
+MAX_PARTS = tl.constexpr(512)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -16,13 +16,13 @@ def largest_kernel(
     rows: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each program finds the largest size in its share of the rows.
 
     NaN and infinity do not count, so that one request's overflow cannot spoil the others.
     """
-    take_turn(EARLY)
+    take_turn(PDL)
     column, largest = tl.arange(0, TILE), tl.zeros((TILE,), tl.float32)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         x = tl.load(x_ptr + tl.cast(row, tl.int64) * width + column, column < width, 0)
@@ -39,16 +39,16 @@ def round_kernel(
     scale_ptr: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The scale is the row's own, or with `parts_ptr` the same for all. It is rounded as `x` is."""
-    take_turn(EARLY)
+    take_turn(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     x = tl.load(x_ptr + row * width + column, column < width, 0).to(tl.float32)
     if parts_ptr is None:
         largest = tl.max(tl.abs(x))
     else:
-        part = tl.arange(0, MOST_PARTS)
+        part = tl.arange(0, MAX_PARTS)
         largest = tl.max(tl.load(parts_ptr + part, part < tl.num_programs(0), 0))
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     if out_ptr.dtype.element_ty == tl.int8:

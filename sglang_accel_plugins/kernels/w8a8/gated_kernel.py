@@ -8,7 +8,7 @@ from sglang_accel_plugins.kernels.norm_act.input_kernels import gated
 _BAND = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "depth"])
+@triton.jit(do_not_specialize=["M", "N", "K"])
 def gated_kernel(
     x_tiles: tl.tensor_descriptor,
     x_scale_ptr: tl.tensor,
@@ -16,9 +16,9 @@ def gated_kernel(
     scales_ptr: tl.tensor,
     gated_scale_ptr: tl.tensor,
     out_tiles: tl.tensor_descriptor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    depth: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     """Each program works through its share of the result's tiles.
@@ -26,7 +26,7 @@ def gated_kernel(
     A tile of `code_tiles` is [2, TILE, TILE], so one wide product gives both gate and up. Two
     narrow ones would read `x` from shared memory twice, which then limits the speed.
     """
-    down, across = tl.cdiv(rows, TILE), tl.cdiv(columns, TILE)
+    down, across = tl.cdiv(M, TILE), tl.cdiv(N, TILE)
     x_scale, inverse = tl.load(x_scale_ptr), 1 / tl.load(gated_scale_ptr)
     gate_scale = x_scale * tl.load(scales_ptr)
     up_scale = x_scale * tl.load(scales_ptr + 1) * inverse
@@ -36,7 +36,7 @@ def gated_kernel(
         height = tl.minimum(down - first, _BAND)
         top, left = (first + within % height) * TILE, within // height * TILE
         total = tl.zeros((TILE, 2 * TILE), tl.float32)
-        for step in range(tl.cdiv(depth, TILE)):
+        for step in range(tl.cdiv(K, TILE)):
             codes = code_tiles.load([0, left, step * TILE]).reshape(2 * TILE, TILE)
             total = tl.dot(x_tiles.load([top, step * TILE]), codes.T, total)
         gate, up = total.reshape(TILE, 2, TILE).permute(0, 2, 1).split()

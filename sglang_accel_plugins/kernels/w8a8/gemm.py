@@ -1,4 +1,4 @@
-"""The ways to compute a `Product`. Tensors have to be contiguous, and to have at least one row."""
+"""The ways to compute a `Gemm`. Tensors have to be contiguous, and to have at least one row."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,57 +11,57 @@ from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sglang_accel_plugins.kernels.norm_act import inputs
-from sglang_accel_plugins.kernels.pdl import early_start
+from sglang_accel_plugins.kernels.pdl import pdl_options
 from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.w8a8.gemm_kernels import (
-    few_rows_kernel,
+    dequantize_kernel,
+    split_k_kernel,
     spread_kernel,
-    unpack_kernel,
 )
-from sglang_accel_plugins.kernels.w8a8.reference import Product
+from sglang_accel_plugins.kernels.w8a8.reference import Gemm
 
-MAX_SHARED_TILES = 256
+MAX_SPLIT_TILES = 256
 
 
-def new_arrivals(device: torch.device) -> torch.Tensor:
+def new_tile_counters(device: torch.device) -> torch.Tensor:
     """Counters for programs that share a tile. Products that may overlap need their own."""
-    return torch.zeros(MAX_SHARED_TILES, dtype=torch.int32, device=device)
+    return torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
 @dataclass(frozen=True)
-class FewRows:
+class SplitK:
     """Our kernel, which takes every shape. `splits` programs share each tile of the result."""
 
     name: ClassVar[str] = "few-rows"
 
-    rows: int
-    width: int
-    depth: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
-    splits: int
+    split_k: int
 
-    def tiles(self, call: Product) -> tuple[int, int]:
-        return triton.cdiv(len(call.x), self.rows), triton.cdiv(call.weight.width, self.width)
+    def tiles(self, call: Gemm) -> tuple[int, int]:
+        return triton.cdiv(len(call.x), self.block_m), triton.cdiv(call.weight.n, self.block_n)
 
-    def fits(self, call: Product) -> bool:
+    def fits(self, call: Gemm) -> bool:
         down, across = self.tiles(call)
         gpu: Any = torch.cuda.get_device_properties(call.x.device)
-        stage_bytes = self.depth * (self.width + self.rows * call.x.element_size())
+        stage_bytes = self.block_k * (self.block_n + self.block_m * call.x.element_size())
         return bool(
             self.stages * stage_bytes <= gpu.shared_memory_per_block_optin
-            and (call.x_scale is not None or call.weight.column_group % self.depth == 0)
-            and (self.splits == 1 or down * across <= MAX_SHARED_TILES)
-            and self.splits <= triton.cdiv(call.weight.depth, self.depth)
+            and (call.x_scale is not None or call.weight.column_group % self.block_k == 0)
+            and (self.split_k == 1 or down * across <= MAX_SPLIT_TILES)
+            and self.split_k <= triton.cdiv(call.weight.k, self.block_k)
         )
 
-    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+    def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:
         weight, out = call.weight, call.new_result()
-        all_steps = triton.cdiv(weight.depth, self.depth)
-        steps = triton.cdiv(all_steps, self.splits)
-        (down, across), splits = self.tiles(call), triton.cdiv(all_steps, steps)
-        cells = down * across * splits * self.rows * self.width if splits > 1 else 1
-        few_rows_kernel[down, across, splits](
+        all_steps = triton.cdiv(weight.k, self.block_k)
+        steps = triton.cdiv(all_steps, self.split_k)
+        (down, across), split_k = self.tiles(call), triton.cdiv(all_steps, steps)
+        cells = down * across * split_k * self.block_m * self.block_n if split_k > 1 else 1
+        split_k_kernel[down, across, split_k](
             call.x,
             call.x_scale,
             weight.codes.view(torch.int16) if call.x_scale is None else weight.codes,
@@ -71,21 +71,21 @@ class FewRows:
             call.gated_scale,
             out,
             out.new_empty(cells, dtype=torch.float32),
-            arrivals,
+            counters,
             len(call.x),
-            weight.width,
-            weight.depth,
+            weight.n,
+            weight.k,
             steps,
             int(call.x_scale is not None and call.x_scale.numel() > 1),
             weight.row_group,
             int(call.bias is not None),
             COLUMN_GROUP=weight.column_group if call.x_scale is None else 0,
-            TILE_ROWS=self.rows,
-            TILE_WIDTH=self.width,
-            TILE_DEPTH=self.depth,
+            BLOCK_M=self.block_m,
+            BLOCK_N=self.block_n,
+            BLOCK_K=self.block_k,
             num_warps=self.warps,
             num_stages=self.stages,
-            **early_start(),
+            **pdl_options(),
         )
         return out
 
@@ -96,28 +96,28 @@ class Gated:
 
     name: ClassVar[str] = "gated"
 
-    def fits(self, call: Product) -> bool:
+    def fits(self, call: Gemm) -> bool:
         gpu: Any = torch.cuda.get_device_properties(call.x.device)
         return bool(
             call.gated_scale is not None
-            and not (call.weight.width % 32 or call.weight.depth % 16)
+            and not (call.weight.n % 32 or call.weight.k % 16)
             and gpu.major >= 9
             and gpu.shared_memory_per_block_optin >= 210 << 10
         )
 
-    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+    def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:
         weight, out, tile = call.weight, call.new_result(), 128
         tiles = triton.cdiv(len(out), tile) * triton.cdiv(out.shape[1], tile)
-        processors = torch.cuda.get_device_properties(out.device).multi_processor_count
-        gated_kernel[min(tiles, processors),](
+        sms = torch.cuda.get_device_properties(out.device).multi_processor_count
+        gated_kernel[min(tiles, sms),](
             TensorDescriptor.from_tensor(call.x, [tile, tile]),
             call.x_scale,
-            TensorDescriptor.from_tensor(weight.codes.view(2, -1, weight.depth), [2, tile, tile]),
+            TensorDescriptor.from_tensor(weight.codes.view(2, -1, weight.k), [2, tile, tile]),
             weight.scales,
             call.gated_scale,
             TensorDescriptor.from_tensor(out, [tile, tile]),
             *out.shape,
-            weight.depth,
+            weight.k,
             TILE=tile,
             num_warps=8,
             num_stages=4,
@@ -126,15 +126,15 @@ class Gated:
 
 
 @dataclass(frozen=True)
-class Library:
+class ScaledMm:
     """torch's FP8 product. It is fastest with one scale for each operand, else takes vectors."""
 
     name: ClassVar[str] = "torch"
 
-    def fits(self, call: Product) -> bool:
-        return call.x_scale is not None and not (call.weight.width % 16 or call.weight.depth % 16)
+    def fits(self, call: Gemm) -> bool:
+        return call.x_scale is not None and not (call.weight.n % 16 or call.weight.k % 16)
 
-    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+    def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:
         assert call.x_scale is not None
         x, weight = call.x, call.weight
         if call.gated_scale is not None:
@@ -143,31 +143,31 @@ class Library:
             return inputs.gate(both, weight.scales, call.gated_scale)
         if call.x_scale.numel() == 1 == weight.scales.numel():
             return _multiply(call, call.x_scale, weight.scales[0], call.dtype)
-        by_row, by_output = _spread(call.x_scale, len(x)), _spread(weight.scales, weight.width)
+        by_row, by_output = _spread(call.x_scale, len(x)), _spread(weight.scales, weight.n)
         return _multiply(call, by_row.view(-1, 1), by_output.view(1, -1), call.dtype)
 
 
 def lacks_kernel(error: Exception) -> bool:
-    """Whether `Library` failed because cuBLAS has nothing for these sizes. Nothing has run then."""
+    """Whether `ScaledMm` failed, before running anything, since cuBLAS lacks these sizes."""
     return "CUBLAS_STATUS_NOT_SUPPORTED" in str(error)
 
 
-STAND_IN = FewRows(128, 64, 128, 4, 4, 1)
+FALLBACK = SplitK(128, 64, 128, 4, 4, 1)
 """For a row count that cuBLAS has no kernel for. Which those are, only trying shows."""
 
 
-def or_stand_in(
-    kernel: Callable[[Product, torch.Tensor], torch.Tensor], call: Product, arrivals: torch.Tensor
+def or_fallback(
+    kernel: Callable[[Gemm, torch.Tensor], torch.Tensor], call: Gemm, counters: torch.Tensor
 ) -> torch.Tensor:
     try:
-        return kernel(call, arrivals)
+        return kernel(call, counters)
     except RuntimeError as error:
         if not lacks_kernel(error):
             raise
-        return STAND_IN(call, arrivals)
+        return FALLBACK(call, counters)
 
 
-def shard_products(call: Product, shards: Sequence[int]) -> list[torch.Tensor]:
+def shard_gemms(call: Gemm, shards: Sequence[int]) -> list[torch.Tensor]:
     """One of torch's products for each shard, where each has one scale, and `x` has one too."""
     assert call.x_scale is not None
     weight, results, start = call.weight, [], 0
@@ -185,7 +185,7 @@ def shard_products(call: Product, shards: Sequence[int]) -> list[torch.Tensor]:
 
 
 def _multiply(
-    call: Product, x_scale: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
+    call: Gemm, x_scale: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     # Fast accumulation, as in SGLang's own FP8 product and in our kernel.
     return torch._scaled_mm(
@@ -203,22 +203,22 @@ def _spread(scales: torch.Tensor, count: int) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Unpack:
+class Dequantize:
     """For 16-bit input: the weight is widened for a moment, and torch multiplies."""
 
     name: ClassVar[str] = "unpack"
 
-    def fits(self, call: Product) -> bool:
+    def fits(self, call: Gemm) -> bool:
         return call.x_scale is None
 
-    def __call__(self, call: Product, arrivals: torch.Tensor) -> torch.Tensor:
+    def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:
         weight = call.weight
         wide = torch.empty_like(weight.codes, dtype=call.dtype)
-        unpack_kernel[weight.width, triton.cdiv(weight.depth, 2048)](
+        dequantize_kernel[weight.n, triton.cdiv(weight.k, 2048)](
             weight.codes,
             weight.scales,
             wide,
-            weight.depth,
+            weight.k,
             weight.row_group,
             COLUMN_GROUP=weight.column_group,
             TILE=2048,

@@ -1,4 +1,4 @@
-"""Triton kernels for the FP8 product. See `reference.Product` for what they compute."""
+"""Triton kernels for the FP8 product. See `reference.Gemm` for what they compute."""
 
 import triton
 import triton.language as tl
@@ -27,8 +27,8 @@ _TO_FLOAT16 = _widening("f16", 1, 0x3F80, 0x5C00)
 _TO_BFLOAT16 = _widening("bf16", 4, 0x07F0, 0x7B80)
 
 
-@triton.jit(do_not_specialize=["rows", "steps", "x_scale_stride", "row_group", "has_bias"])
-def few_rows_kernel(
+@triton.jit(do_not_specialize=["M", "steps", "x_scale_stride", "row_group", "has_bias"])
+def split_k_kernel(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,
     codes_ptr: tl.tensor,
@@ -37,88 +37,88 @@ def few_rows_kernel(
     gated_scale_ptr: tl.tensor,
     out_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    arrivals_ptr: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    depth: tl.tensor,
+    counters_ptr: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     steps: tl.tensor,
     x_scale_stride: tl.tensor,
     row_group: tl.tensor,
     has_bias: tl.tensor,
     COLUMN_GROUP: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The weight is the left operand, whose tile has to be the tall one for the tensor cores.
 
     Along the grid's last axis, programs take `steps` tiles of the depth each.
     """
-    row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    slot = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH)
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    slot = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     # Past the edge, a tile repeats the last row or output, and nothing of that is stored.
-    safe_row, output = tl.minimum(row, rows - 1).to(tl.int64), tl.minimum(slot, width - 1)
+    safe_row, output = tl.minimum(row, M - 1).to(tl.int64), tl.minimum(slot, N - 1)
     if gated_scale_ptr is not None:  # Neighbours hold one gate and its up.
-        output = output // 2 + output % 2 * (width // 2)
-    within = tl.arange(0, TILE_DEPTH)
+        output = output // 2 + output % 2 * (N // 2)
+    within = tl.arange(0, BLOCK_K)
     if x_scale_ptr is None:
-        first_pair = tl.multiple_of(output.to(tl.int64) * (depth // 2), 8)
-        codes_ptr += first_pair[:, None] + tl.arange(0, TILE_DEPTH // 2)[None, :]
+        first_pair = tl.multiple_of(output.to(tl.int64) * (K // 2), 8)
+        codes_ptr += first_pair[:, None] + tl.arange(0, BLOCK_K // 2)[None, :]
     else:
-        codes_ptr += output.to(tl.int64)[:, None] * depth + within[None, :]
-    x_ptr += safe_row[:, None] * depth + within[None, :]
-    take_turn(EARLY)
+        codes_ptr += output.to(tl.int64)[:, None] * K + within[None, :]
+    x_ptr += safe_row[:, None] * K + within[None, :]
+    take_turn(PDL)
     if x_scale_ptr is None:
-        scales_ptr += output // row_group * tl.cdiv(depth, COLUMN_GROUP)
+        scales_ptr += output // row_group * tl.cdiv(K, COLUMN_GROUP)
     else:
         x_scale = tl.load(x_scale_ptr + safe_row * x_scale_stride)
         scale = tl.load(scales_ptr + output // row_group)
 
     adding: tl.constexpr = tl.int32 if x_ptr.dtype.element_ty == tl.int8 else tl.float32
-    total = tl.zeros((TILE_WIDTH, TILE_ROWS), adding)
+    total = tl.zeros((BLOCK_N, BLOCK_M), adding)
     first = tl.program_id(2) * steps
-    for step in range(first, tl.minimum(first + steps, tl.cdiv(depth, TILE_DEPTH))):
-        start = step * TILE_DEPTH
+    for step in range(first, tl.minimum(first + steps, tl.cdiv(K, BLOCK_K))):
+        start = step * BLOCK_K
         if x_scale_ptr is None:  # A tile lies within one column group.
-            pairs, x = tl.load(codes_ptr + step * (TILE_DEPTH // 2)), tl.load(x_ptr + start)
-            total += _wide_product(pairs, x) * tl.load(scales_ptr + start // COLUMN_GROUP)[:, None]
+            pairs, x = tl.load(codes_ptr + step * (BLOCK_K // 2)), tl.load(x_ptr + start)
+            total += _dot_16_bit(pairs, x) * tl.load(scales_ptr + start // COLUMN_GROUP)[:, None]
         else:
-            inside = (start + within < depth)[None, :]
+            inside = (start + within < K)[None, :]
             codes, x = tl.load(codes_ptr + start, inside, 0.0), tl.load(x_ptr + start, inside, 0.0)
             total = tl.dot(codes, x.T, total, out_dtype=adding)
     if x_scale_ptr is not None:
         total *= scale[:, None] * x_scale[None, :]
 
-    splits, last = tl.num_programs(2), True
-    if splits > 1:  # The last program to arrive adds all parts, always in the same order.
+    split_k, last = tl.num_programs(2), True
+    if split_k > 1:  # The last program to arrive adds all parts, always in the same order.
         tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        size: tl.constexpr = TILE_WIDTH * TILE_ROWS
-        cell = tl.arange(0, TILE_WIDTH)[:, None] * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
-        parts_ptr = partial_ptr + tile * splits * size + cell
+        size: tl.constexpr = BLOCK_N * BLOCK_M
+        cell = tl.arange(0, BLOCK_N)[:, None] * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+        parts_ptr = partial_ptr + tile * split_k * size + cell
         tl.store(parts_ptr + tl.program_id(2) * size, total)
         tl.debug_barrier()
-        last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == splits - 1
+        last = tl.atomic_add(counters_ptr + tile, 1, sem="acq_rel") == split_k - 1
         if last:
-            tl.store(arrivals_ptr + tile, 0)
+            tl.store(counters_ptr + tile, 0)
             total = tl.load(parts_ptr, cache_modifier=".cg")
-            for split in range(1, splits):
+            for split in range(1, split_k):
                 total += tl.load(parts_ptr + split * size, cache_modifier=".cg")
     if last:
         if has_bias:
             total += tl.load(bias_ptr + output).to(tl.float32)[:, None]
         if gated_scale_ptr is None:
-            result, column, columns = total.T, slot, width
+            result, column, columns = total.T, slot, N
         else:
-            gate, up = total.T.reshape(TILE_ROWS, TILE_WIDTH // 2, 2).split()
-            result, columns = gated(gate, up * (1 / tl.load(gated_scale_ptr))), width // 2
-            column = tl.program_id(1) * (TILE_WIDTH // 2) + tl.arange(0, TILE_WIDTH // 2)
-        wanted = (row < rows)[:, None] & (column < columns)[None, :]
+            gate, up = total.T.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
+            result, columns = gated(gate, up * (1 / tl.load(gated_scale_ptr))), N // 2
+            column = tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+        wanted = (row < M)[:, None] & (column < columns)[None, :]
         tl.store(out_ptr + safe_row[:, None] * columns + column[None, :], result, wanted)
 
 
 @triton.jit
-def _wide_product(pairs: tl.tensor, x: tl.tensor) -> tl.tensor:
+def _dot_16_bit(pairs: tl.tensor, x: tl.tensor) -> tl.tensor:
     """Codes come in pairs, since Triton moves 16-bit words to the tensor cores far faster."""
     if x.dtype == tl.float16:
         even, odd = tl.inline_asm_elementwise(
@@ -133,20 +133,20 @@ def _wide_product(pairs: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["row_group"])
-def unpack_kernel(
+def dequantize_kernel(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    depth: tl.tensor,
+    K: tl.tensor,
     row_group: tl.tensor,
     COLUMN_GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    place, inside = row.to(tl.int64) * depth + column, column < depth
+    place, inside = row.to(tl.int64) * K + column, column < K
     group = tl.program_id(1) * (TILE // COLUMN_GROUP) + tl.arange(0, TILE // COLUMN_GROUP)
-    groups = tl.cdiv(depth, COLUMN_GROUP)
+    groups = tl.cdiv(K, COLUMN_GROUP)
     scales = tl.load(scales_ptr + row // row_group * groups + group, group < groups)
     codes = tl.load(codes_ptr + place, inside).to(tl.float32)
     values = codes.reshape(TILE // COLUMN_GROUP, COLUMN_GROUP) * scales[:, None]

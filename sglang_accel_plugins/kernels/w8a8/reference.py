@@ -11,7 +11,7 @@ SMALLEST_SCALE = 1e-30
 """For a row of zeros, which any scale fits."""
 
 
-class Fp8Weight(NamedTuple):
+class ByteWeight(NamedTuple):
     """weight[n, k] = codes[n, k] * scales[n // row_group, k // column_group]"""
 
     codes: torch.Tensor
@@ -20,22 +20,22 @@ class Fp8Weight(NamedTuple):
     column_group: int
 
     @property
-    def width(self) -> int:
+    def n(self) -> int:
         return self.codes.shape[0]
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.codes.shape[1]
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """One call of a layer. Every kernel takes this."""
 
     x: torch.Tensor
     """[rows, depth]: FP8 that `x_scale` has divided, or without one, of type `dtype`."""
     x_scale: torch.Tensor | None
     """One scale for all rows, or one for each."""
-    weight: Fp8Weight
+    weight: ByteWeight
     bias: torch.Tensor | None
     dtype: torch.dtype
     gated_scale: torch.Tensor | None = None
@@ -43,8 +43,8 @@ class Product(NamedTuple):
 
     def new_result(self) -> torch.Tensor:
         if self.gated_scale is None:
-            return self.x.new_empty((len(self.x), self.weight.width), dtype=self.dtype)
-        return self.x.new_empty((len(self.x), self.weight.width // 2), dtype=FP8)
+            return self.x.new_empty((len(self.x), self.weight.n), dtype=self.dtype)
+        return self.x.new_empty((len(self.x), self.weight.n // 2), dtype=FP8)
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor, to: torch.dtype = FP8) -> torch.Tensor:
@@ -57,7 +57,7 @@ def quantize_rows(x: torch.Tensor, to: torch.dtype = FP8) -> tuple[torch.Tensor,
     return quantize(x, scale, to), scale
 
 
-def plain_norm(
+def rms_norm(
     x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
 ) -> list[torch.Tensor]:
     """RMSNorm of `x` + `residual`, in fp32. With a residual, also the sum."""
@@ -74,20 +74,20 @@ def norm(
     scale: torch.Tensor,
     to: torch.dtype = FP8,
 ) -> list[torch.Tensor]:
-    """`plain_norm`, with its first result quantized."""
-    normed, *rest = plain_norm(x, residual, weight, epsilon)
+    """`rms_norm`, with its first result quantized."""
+    normed, *rest = rms_norm(x, residual, weight, epsilon)
     return [quantize(normed, scale, to), *rest]
 
 
-def unrounded_product(call: Product, outputs_at_once: int = 1024) -> torch.Tensor:
+def unrounded_gemm(call: Gemm, outputs_at_once: int = 1024) -> torch.Tensor:
     """The result in fp32, before it is rounded. A gated one is already divided by its scale."""
     x, weight = call.x, call.weight
     if call.x_scale is not None:
         x = x.float() * call.x_scale.view(-1, 1)
     x, parts = x.float(), []
-    columns = torch.arange(weight.depth, device=x.device) // weight.column_group
-    for first in range(0, weight.width, outputs_at_once):
-        rows = torch.arange(first, min(first + outputs_at_once, weight.width), device=x.device)
+    columns = torch.arange(weight.k, device=x.device) // weight.column_group
+    for first in range(0, weight.n, outputs_at_once):
+        rows = torch.arange(first, min(first + outputs_at_once, weight.n), device=x.device)
         scales = weight.scales[rows // weight.row_group]
         scales = scales[:, columns] if scales.shape[1] > 1 else scales
         parts.append(x @ (weight.codes[first : first + len(rows)].float() * scales).T)
@@ -100,5 +100,5 @@ def unrounded_product(call: Product, outputs_at_once: int = 1024) -> torch.Tenso
     return (functional.silu(gate) * up / call.gated_scale).clamp(-LARGEST, LARGEST)
 
 
-def product(call: Product) -> torch.Tensor:
-    return unrounded_product(call).to(call.dtype if call.gated_scale is None else FP8)
+def gemm(call: Gemm) -> torch.Tensor:
+    return unrounded_gemm(call).to(call.dtype if call.gated_scale is None else FP8)

@@ -5,31 +5,31 @@ import triton.language as tl
 
 
 @triton.jit
-def unpack_kernel(
+def dequantize_kernel(
     words_ptr: tl.tensor,
     affine_ptr: tl.tensor,
     fp8_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     columns: tl.tensor,
-    width: tl.tensor,
-    depth: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     BITS: tl.constexpr,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """Unpack the first `columns` of `width` columns into a [columns, depth] matrix."""
     per_word: tl.constexpr = words_ptr.dtype.element_ty.primitive_bitwidth // BITS
-    tile_words: tl.constexpr = TILE_DEPTH // per_word
-    column = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH)[:, None]
+    tile_words: tl.constexpr = BLOCK_K // per_word
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     word = tl.program_id(0) * tile_words + tl.arange(0, tile_words)[None, :]
-    inside = (column < columns) & (word * per_word < depth)
+    inside = (column < columns) & (word * per_word < K)
 
-    words = tl.load(words_ptr + word.to(tl.int64) * width + column, inside).to(tl.int32)
+    words = tl.load(words_ptr + word.to(tl.int64) * N + column, inside).to(tl.int32)
     dtype: tl.constexpr = affine_ptr.dtype.element_ty
     both_ptr = affine_ptr.to(tl.pointer_type(tl.int32))
-    affine = tl.load(both_ptr + word * per_word // GROUP * width + column, inside)[:, :, None]
+    affine = tl.load(both_ptr + word * per_word // GROUP * N + column, inside)[:, :, None]
     scale = affine.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
     offset = (affine >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
     if fp8_scales_ptr is not None:
@@ -44,7 +44,7 @@ def unpack_kernel(
         middle: tl.constexpr = 1 << (BITS - 1) if KIND == "centered" else 0
         codes = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + middle)
     weights = (codes * scale + offset).to(dtype if fp8_scales_ptr is None else tl.float16)
-    weights = weights.to(out_ptr.dtype.element_ty).reshape(TILE_WIDTH, TILE_DEPTH)
+    weights = weights.to(out_ptr.dtype.element_ty).reshape(BLOCK_N, BLOCK_K)
 
-    at = tl.program_id(0) * TILE_DEPTH + tl.arange(0, TILE_DEPTH)[None, :]
-    tl.store(out_ptr + column * depth + at, weights, (column < columns) & (at < depth))
+    at = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    tl.store(out_ptr + column * K + at, weights, (column < columns) & (at < K))

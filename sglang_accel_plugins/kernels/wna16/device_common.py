@@ -4,18 +4,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Its name in Triton 3.6.
-UNSHARED_ROWS = 256
+NO_SPLIT_BLOCK_M = 256
 """So tall a tile leaves no registers for adding up splits."""
-_UNSHARED_ROWS = gl.constexpr(UNSHARED_ROWS)
+_NO_SPLIT_BLOCK_M = gl.constexpr(NO_SPLIT_BLOCK_M)
 
 
 @gluon.jit
-def wait_for_earlier_kernel() -> None:
+def pdl_wait() -> None:
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def let_next_kernel_start() -> None:
+def pdl_launch_dependents() -> None:
     gl.inline_asm_elementwise(
         "griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
     )
@@ -85,26 +85,26 @@ def _store_layout(columns: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _places(values: gl.tensor, span: gl.tuple, rows: gl.tensor, width: gl.tensor) -> gl.tuple:
+def _places(values: gl.tensor, span: gl.tuple, M: gl.tensor, N: gl.tensor) -> gl.tuple:
     """For this program's tile of a matrix: its columns, its offsets, and which of those exist."""
     layout: gl.constexpr = values.type.layout
     columns: gl.constexpr = values.shape[1]
     row = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
     row += gl.where(row < values.shape[0] // 2, span[0], span[0] - span[1])
     column = gl.program_id(1) * columns + gl.arange(0, columns, gl.SliceLayout(0, layout))[None, :]
-    return column, row * width + column, (row < rows) & (column < width)
+    return column, row * N + column, (row < M) & (column < N)
 
 
 @gluon.jit
 def _added(like: gl.tensor, places: gl.tuple, partial_ptr: gl.tensor, size: gl.tensor) -> gl.tensor:
     """The sum of what the splits have stored, in a fixed order."""
     _, place, inside = places
-    total, splits = gl.zeros_like(like), gl.num_programs(2)
+    total, split_k = gl.zeros_like(like), gl.num_programs(2)
     batch: gl.constexpr = max(1, 2048 * gl.num_warps() // total.numel)
-    for first in range(0, splits, batch):
+    for first in range(0, split_k, batch):
         for i in gl.static_range(batch):
             share = partial_ptr + (first + i) * size + place
-            total += gl.load(share, inside & (first + i < splits), 0.0, cache_modifier=".cg")
+            total += gl.load(share, inside & (first + i < split_k), 0.0, cache_modifier=".cg")
     return total
 
 
@@ -115,35 +115,35 @@ def _store_result(
     places: gl.tuple,
     out_ptr: gl.tensor,
     bias_ptr: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
     has_bias: gl.tensor,
     GATED: gl.constexpr,
 ) -> None:
     column, place, inside = places
     if has_bias:
-        total += gl.load(bias_ptr + column, column < width).to(gl.float32)
+        total += gl.load(bias_ptr + column, column < N).to(gl.float32)
     if GATED:
         gate, up = total.reshape(total.shape[0], total.shape[1] // 2, 2).split()
         result = (gate / (1 + gl.exp(-gate)) * up).to(out_ptr.dtype.element_ty)
         if result.shape[0] >= 64:  # Else a thread would store only two or four bytes at a time.
             result = gl.convert_layout(result, _store_layout(result.shape[1], gl.num_warps()))
-        _, half_place, half_inside = _places(result, span, rows, width // 16 * 8)
+        _, half_place, half_inside = _places(result, span, M, N // 16 * 8)
         gl.store(out_ptr + half_place, result, half_inside)
     else:
         gl.store(out_ptr + place, total.to(out_ptr.dtype.element_ty), inside)
 
 
 @gluon.jit
-def store_sum(
+def epilogue(
     totals: gl.tuple,
     spans: gl.tuple,
     out_ptr: gl.tensor,
     bias_ptr: gl.tensor,
     partial_ptr: gl.tensor,
-    arrivals_ptr: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
+    counters_ptr: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
     has_bias: gl.tensor,
     GATED: gl.constexpr,
 ) -> None:
@@ -157,24 +157,22 @@ def store_sum(
     """
     places: gl.tuple = ()
     for i in gl.static_range(len(totals)):
-        places += (_places(totals[i], spans[i], rows, width),)
-    splits = gl.num_programs(2)
-    last = splits == 1
-    if totals[0].shape[0] < _UNSHARED_ROWS and splits > 1:
+        places += (_places(totals[i], spans[i], M, N),)
+    split_k = gl.num_programs(2)
+    last = split_k == 1
+    if totals[0].shape[0] < _NO_SPLIT_BLOCK_M and split_k > 1:
         for i in gl.static_range(len(totals)):
             _, place, inside = places[i]
-            gl.store(partial_ptr + gl.program_id(2) * rows * width + place, totals[i], inside)
+            gl.store(partial_ptr + gl.program_id(2) * M * N + place, totals[i], inside)
         barrier()
-        arrivals_ptr += gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
-        last = gl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1
+        counters_ptr += gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
+        last = gl.atomic_add(counters_ptr, 1, sem="acq_rel") == split_k - 1
         if last:
-            gl.store(arrivals_ptr, 0)
+            gl.store(counters_ptr, 0)
             added: gl.tuple = ()
             for i in gl.static_range(len(totals)):
-                added += (_added(totals[i], places[i], partial_ptr, rows * width),)
+                added += (_added(totals[i], places[i], partial_ptr, M * N),)
             totals = added
     if last:
         for i in gl.static_range(len(totals)):
-            _store_result(
-                totals[i], spans[i], places[i], out_ptr, bias_ptr, rows, width, has_bias, GATED
-            )
+            _store_result(totals[i], spans[i], places[i], out_ptr, bias_ptr, M, N, has_bias, GATED)

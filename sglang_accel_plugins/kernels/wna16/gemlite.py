@@ -14,16 +14,16 @@ import triton.language as tl
 
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
-from sglang_accel_plugins.ops.wna16 import PackedKernel
+from sglang_accel_plugins.ops.wna16 import Wna16Kernel
 
 _TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def _whole_tiles(weight: PackedWeight, width: int, depth: int, group_depth: int) -> bool:
+def _whole_tiles(weight: PackedWeight, n: int, k: int, group_depth: int) -> bool:
     """gemlite reads scales without a mask, and only one group of them at a time."""
     return (
-        weight.width % width == 0
-        and weight.depth % depth == 0
+        weight.n % n == 0
+        and weight.k % k == 0
         and weight.group % group_depth == 0
         and weight.words.numel() < 1 << 31
     )
@@ -39,22 +39,22 @@ def _arguments(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> dict
         "zeros_ptr": weight.affine.flatten()[1:],
         "scales_a_ptr": None,
         "M": len(x),
-        "N": weight.width,
-        "K": weight.depth,
+        "N": weight.n,
+        "K": weight.k,
         "W_nbits": weight.bits,
         "group_size": weight.group,
         "unpack_mask": (1 << weight.bits) - 1,
         "elements_per_sample": weight.packing // weight.bits,
         "type_id": 0,
-        "stride_am": weight.depth,
+        "stride_am": weight.k,
         "stride_ak": 1,
-        "stride_bk": weight.width,
+        "stride_bk": weight.n,
         "stride_bn": 1,
-        "stride_cm": weight.width,
+        "stride_cm": weight.n,
         "stride_cn": 1,
         "stride_meta_a_m": 0,
         "stride_meta_a_g": 0,
-        "stride_meta_g": 2 * weight.width,
+        "stride_meta_g": 2 * weight.n,
         "stride_meta_n": 2,
         "input_dtype": _TRITON_TYPES[x.dtype],
         "output_dtype": tl.float32,
@@ -81,31 +81,33 @@ class GemliteGemv:
 
     name: ClassVar[str] = "gemlite-gemv"
 
-    width: int
-    depth: int
+    block_n: int
+    block_k: int
     warps: int
 
-    def fits(self, weight: PackedWeight, rows: int) -> bool:
-        whole_words = self.depth * weight.bits >= weight.packing
-        return whole_words and _whole_tiles(weight, self.width, 2 * self.depth, 2 * self.depth)
+    def fits(self, weight: PackedWeight, m: int) -> bool:
+        whole_words = self.block_k * weight.bits >= weight.packing
+        return whole_words and _whole_tiles(
+            weight, self.block_n, 2 * self.block_k, 2 * self.block_k
+        )
 
     def __call__(
         self,
         x: torch.Tensor,
         weight: PackedWeight,
         bias: torch.Tensor | None,
-        arrivals: torch.Tensor,
+        counters: torch.Tensor,
     ) -> torch.Tensor:
         from gemlite.triton_kernels.gemv_revsplitK_kernels import gemv_INT_revsplitK_kernel
 
-        out = x.new_zeros((len(x), weight.width), dtype=torch.float32)
-        grid = (len(x) * weight.width // self.width, weight.depth // (2 * self.depth))
+        out = x.new_zeros((len(x), weight.n), dtype=torch.float32)
+        grid = (len(x) * weight.n // self.block_n, weight.k // (2 * self.block_k))
         gemv_INT_revsplitK_kernel.fn[grid](
             **_arguments(x, weight, out),
             use_prehook=False,
             BLOCK_SIZE_M=1,
-            BLOCK_SIZE_N=self.width,
-            BLOCK_SIZE_K=self.depth,
+            BLOCK_SIZE_N=self.block_n,
+            BLOCK_SIZE_K=self.block_k,
             dot_prod_mode=0,
             num_warps=self.warps,
             num_stages=1,
@@ -119,36 +121,36 @@ class GemliteGemm:
 
     name: ClassVar[str] = "gemlite-gemm"
 
-    rows: int
-    width: int
-    depth: int
-    splits: int
+    block_m: int
+    block_n: int
+    block_k: int
+    split_k: int
 
-    def fits(self, weight: PackedWeight, rows: int) -> bool:
-        return _whole_tiles(weight, self.width, self.depth * self.splits, self.depth)
+    def fits(self, weight: PackedWeight, m: int) -> bool:
+        return _whole_tiles(weight, self.block_n, self.block_k * self.split_k, self.block_k)
 
     def __call__(
         self,
         x: torch.Tensor,
         weight: PackedWeight,
         bias: torch.Tensor | None,
-        arrivals: torch.Tensor,
+        counters: torch.Tensor,
     ) -> torch.Tensor:
         from gemlite.triton_kernels.gemm_splitK_kernels import gemm_splitK_INT_kernel
 
-        out = x.new_zeros((len(x), weight.width), dtype=torch.float32)
-        grid = (-(-len(x) // self.rows) * weight.width // self.width, self.splits)
+        out = x.new_zeros((len(x), weight.n), dtype=torch.float32)
+        grid = (-(-len(x) // self.block_m) * weight.n // self.block_n, self.split_k)
         gemm_splitK_INT_kernel.fn.fn[grid](
             **_arguments(x, weight, out),
             M_CLOSEST=0,
             a_sizeof=x.element_size(),
             b_sizeof=weight.words.element_size(),
             load_scales_as_block=False,
-            BLOCK_SIZE_M=self.rows,
-            BLOCK_SIZE_N=self.width,
-            BLOCK_SIZE_K=self.depth,
+            BLOCK_SIZE_M=self.block_m,
+            BLOCK_SIZE_N=self.block_n,
+            BLOCK_SIZE_K=self.block_k,
             GROUP_SIZE_M=8,
-            SPLIT_K=self.splits,
+            SPLIT_K=self.split_k,
             NUM_STAGES=1,
             EVEN_M=False,
             use_tma=False,
@@ -158,8 +160,8 @@ class GemliteGemm:
         return _finish(out, weight, bias)
 
 
-def candidates(rows: int) -> list[PackedKernel]:
+def gemlite_candidates(m: int) -> list[Wna16Kernel]:
     """Those that tuning tries."""
-    if rows == 1:
+    if m == 1:
         return [GemliteGemv(128, 16, 1), GemliteGemv(256, 32, 2)]
-    return [GemliteGemm(max(triton.next_power_of_2(rows), 16), 64, 64, 8)] if rows <= 64 else []
+    return [GemliteGemm(max(triton.next_power_of_2(m), 16), 64, 64, 8)] if m <= 64 else []

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 
 @gluon.jit
-def no_sums(band: gl.shared_memory_descriptor, COLUMNS: gl.constexpr) -> gl.tensor:
+def new_accumulator(band: gl.shared_memory_descriptor, COLUMNS: gl.constexpr) -> gl.tensor:
     height: gl.constexpr = band.shape[1]
     instruction: gl.constexpr = [16, height, 256 // band.dtype.primitive_bitwidth]
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], instruction)
@@ -17,7 +17,7 @@ def no_sums(band: gl.shared_memory_descriptor, COLUMNS: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def start_adding(
+def start_wgmma(
     weights: gl.tensor, x: gl.shared_memory_descriptor, total: hopper.warpgroup_mma_accumulator
 ) -> hopper.warpgroup_mma_accumulator:
     in_register: gl.constexpr = 32 // x.dtype.primitive_bitwidth
@@ -55,19 +55,21 @@ def by_row(total: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def column_scales(
-    pointer: gl.tensor, width: gl.tensor, COLUMNS: gl.constexpr, layout: gl.constexpr
+    pointer: gl.tensor, N: gl.tensor, COLUMNS: gl.constexpr, layout: gl.constexpr
 ) -> gl.tensor:
     column = gl.program_id(1) * COLUMNS + gl.arange(0, COLUMNS, layout)
-    return gl.load(pointer + column, column < width, 1.0)
+    return gl.load(pointer + column, column < N, 1.0)
 
 
 @gluon.jit
-def scale_sums(total: gl.tensor, span: gl.tuple, scales: gl.tuple, width: gl.tensor) -> gl.tensor:
+def scale_accumulator(
+    total: gl.tensor, span: gl.tuple, scales: gl.tuple, N: gl.tensor
+) -> gl.tensor:
     height: gl.constexpr = total.shape[0]
     layout: gl.constexpr = total.type.layout
     # Added up as pointers, the addresses differ by constants and need no registers.
     first_ptr, within = scales[0] + span[0], gl.arange(0, height, gl.SliceLayout(1, layout))
     half_ptr = gl.where(within < height // 2, first_ptr, first_ptr - span[1])
     total *= gl.load(half_ptr + within)[:, None]
-    by_column = column_scales(scales[1], width, total.shape[1], gl.SliceLayout(0, layout))
+    by_column = column_scales(scales[1], N, total.shape[1], gl.SliceLayout(0, layout))
     return total * by_column[None, :]

@@ -6,16 +6,16 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from sglang_accel_plugins.kernels.wna16.device_common import (
-    let_next_kernel_start,
-    store_sum,
-    wait_for_earlier_kernel,
+    epilogue,
+    pdl_launch_dependents,
+    pdl_wait,
 )
 from sglang_accel_plugins.kernels.wna16.hopper_accumulators import (
     by_row,
     column_scales,
-    no_sums,
-    scale_sums,
-    start_adding,
+    new_accumulator,
+    scale_accumulator,
+    start_wgmma,
 )
 from sglang_accel_plugins.kernels.wna16.hopper_operands import (
     fp8_operand,
@@ -26,28 +26,28 @@ from sglang_accel_plugins.kernels.wna16.hopper_operands import (
 
 @gluon.jit
 def _spans(
-    rows: gl.tensor, HEIGHT: gl.constexpr, LAST_BOX: gl.constexpr, BANDS: gl.constexpr
+    M: gl.tensor, BLOCK_M: gl.constexpr, LAST_BOX: gl.constexpr, BANDS: gl.constexpr
 ) -> gl.tuple:
-    """For `store_sum`. Two bands come in a box each, and one in two halves, or at 8 rows whole.
+    """For `epilogue`. Two bands come in a box each, and one in two halves, or at 8 rows whole.
 
     TMA can fill in zeros past the last row, but that made a product up to three times as slow. So
     a box that would end there moves up. Its rows are then computed twice, to the same bits.
     """
-    first = gl.maximum(gl.minimum(gl.program_id(0) * HEIGHT, rows - HEIGHT), 0)
-    repeated = gl.maximum(gl.minimum(HEIGHT - rows, HEIGHT - LAST_BOX), 0)
+    first = gl.maximum(gl.minimum(gl.program_id(0) * BLOCK_M, M - BLOCK_M), 0)
+    repeated = gl.maximum(gl.minimum(BLOCK_M - M, BLOCK_M - LAST_BOX), 0)
     if BANDS == 1:
         spans: gl.tuple = ((first, repeated),)
     else:
         none = gl.to_tensor(0)
-        spans = ((first, none), (first + HEIGHT - LAST_BOX - repeated, none))
+        spans = ((first, none), (first + BLOCK_M - LAST_BOX - repeated, none))
     return spans
 
 
 @gluon.jit
 def _stages(
-    source: tma.tensor_descriptor, STAGES: gl.constexpr, HEIGHT: gl.constexpr
+    source: tma.tensor_descriptor, STAGES: gl.constexpr, BLOCK_M: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [STAGES, HEIGHT, source.block_shape[1]]
+    shape: gl.constexpr = [STAGES, BLOCK_M, source.block_shape[1]]
     return gl.allocate_shared_memory(source.dtype, shape, source.layout)
 
 
@@ -58,27 +58,27 @@ def _fetch(
     first: gl.tensor,
     steps: gl.tensor,
     GROUP: gl.constexpr,
-    HEIGHT: gl.constexpr,
+    BLOCK_M: gl.constexpr,
 ) -> None:
     """One warp's job: refill each stage as soon as it is free."""
     xs, words, affine, spans = sources
     bands, word_tiles, affine_tiles, ready, free = tiles
     stages: gl.constexpr = ready.shape[0]
-    depth: gl.constexpr = xs[0].block_shape[1]
-    x_size: gl.constexpr = HEIGHT * xs[0].block_type.nbytes // xs[0].block_shape[0]
+    block_k: gl.constexpr = xs[0].block_shape[1]
+    x_size: gl.constexpr = BLOCK_M * xs[0].block_type.nbytes // xs[0].block_shape[0]
     column = gl.program_id(1) * words.block_shape[1]
     for step in range(steps):
         stage, at = step % stages, first + step
         mbarrier.wait(free.index(stage), (step // stages + 1) % 2)  # At first, all are.
         signal = ready.index(stage)
         mbarrier.expect(signal, x_size + words.block_type.nbytes + affine.block_type.nbytes)
-        word, group = at * words.block_shape[0], at * depth // GROUP
+        word, group = at * words.block_shape[0], at * block_k // GROUP
         tma.async_copy_global_to_shared(words, [word, column], signal, word_tiles.index(stage))
         tma.async_copy_global_to_shared(affine, [group, column], signal, affine_tiles.index(stage))
         if step == 0:
-            wait_for_earlier_kernel()
+            pdl_wait()
         for i in gl.static_range(len(bands)):
-            _fetch_band(xs[i], spans[i], at * depth, signal, bands[i].index(stage))
+            _fetch_band(xs[i], spans[i], at * block_k, signal, bands[i].index(stage))
 
 
 @gluon.jit
@@ -112,12 +112,12 @@ def _multiply(
     columns: gl.constexpr = word_tiles.shape[2]
     in_fp8: gl.constexpr = bands[0].dtype.is_fp8()
     dtype: gl.constexpr = ends[0].dtype.element_ty
-    width = ends[5]
+    N = ends[5]
     if in_fp8:
         by_column: gl.constexpr = inverses_layout(columns, gl.num_warps())
-        inverses = 1 / column_scales(scales[1], width, columns, by_column)
+        inverses = 1 / column_scales(scales[1], N, columns, by_column)
 
-    totals: gl.tuple = [hopper.warpgroup_mma_init(no_sums(band, columns)) for band in bands]
+    totals: gl.tuple = [hopper.warpgroup_mma_init(new_accumulator(band, columns)) for band in bands]
     stage, phase, before = 0, 0, 0
     gl.assume(steps > 0)  # Or a path around the loop makes ptxas wait after each `wgmma`.
     for two in range(0, steps, 2):
@@ -130,26 +130,26 @@ def _multiply(
                 weights = weight_operand(words, affine, BITS, KIND, dtype)
             started: gl.tuple = ()
             for i in gl.static_range(len(bands)):
-                started += (start_adding(weights, bands[i].index(stage), totals[i]),)
+                started += (start_wgmma(weights, bands[i].index(stage), totals[i]),)
             waited = [hopper.warpgroup_mma_wait(len(bands), [each]) for each in started]
             totals = [hopper.warpgroup_mma_init(each) for each in waited]
             mbarrier.arrive(free.index(before), pred=two + one > 0)
             wraps = stage == stages - 1
             before, stage, phase = stage, gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
     totals = [hopper.warpgroup_mma_wait(0, [total]) for total in totals]
-    let_next_kernel_start()
+    pdl_launch_dependents()
 
     totals = [by_row(total) for total in totals]
-    wait_for_earlier_kernel()
+    pdl_wait()
     if in_fp8:
         scaled: gl.tuple = ()
         for i in gl.static_range(len(bands)):
-            scaled += (scale_sums(totals[i], spans[i], scales, width),)
+            scaled += (scale_accumulator(totals[i], spans[i], scales, N),)
         totals = scaled
-    store_sum(totals, spans, *ends, GATED)
+    epilogue(totals, spans, *ends, GATED)
 
 
-@gluon.jit(do_not_specialize=["rows", "steps", "all_steps", "has_bias"])
+@gluon.jit(do_not_specialize=["M", "steps", "all_steps", "has_bias"])
 def hopper_kernel(
     x: tma.tensor_descriptor,
     lower_x: tma.tensor_descriptor,
@@ -160,9 +160,9 @@ def hopper_kernel(
     bias_ptr: gl.tensor,
     out_ptr: gl.tensor,
     partial_ptr: gl.tensor,
-    arrivals_ptr: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
+    counters_ptr: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
     steps: gl.tensor,
     all_steps: gl.tensor,
     has_bias: gl.tensor,
@@ -170,7 +170,7 @@ def hopper_kernel(
     KIND: gl.constexpr,
     GROUP: gl.constexpr,
     GATED: gl.constexpr,
-    HEIGHT: gl.constexpr,
+    BLOCK_M: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     """One tile of the output, in an even number of steps. Past an edge, TMA gives zeros.
@@ -190,7 +190,7 @@ def hopper_kernel(
     hopper.fence_async_shared()
     if lower_x is None:
         xs: gl.tuple = (x,)
-        bands: gl.tuple = (_stages(x, STAGES, HEIGHT),)
+        bands: gl.tuple = (_stages(x, STAGES, BLOCK_M),)
     else:
         xs = (x, lower_x)
         bands = [_stages(source, STAGES, source.block_shape[0]) for source in xs]
@@ -201,13 +201,13 @@ def hopper_kernel(
         ready,
         free,
     )
-    spans = _spans(rows, HEIGHT, xs[len(xs) - 1].block_shape[0], len(xs))
+    spans = _spans(M, BLOCK_M, xs[len(xs) - 1].block_shape[0], len(xs))
     scales = (row_scales_ptr, column_scales_ptr)
-    ends = (out_ptr, bias_ptr, partial_ptr, arrivals_ptr, rows, width, has_bias)
+    ends = (out_ptr, bias_ptr, partial_ptr, counters_ptr, M, N, has_bias)
     gl.warp_specialize(  # The one warp that fetches needs only 24 registers.
         [
             (_multiply, (tiles, steps, spans, scales, ends, BITS, KIND, GATED)),
-            (_fetch, ((xs, words, affine, spans), tiles, first, steps, GROUP, HEIGHT)),
+            (_fetch, ((xs, words, affine, spans), tiles, first, steps, GROUP, BLOCK_M)),
         ],
         [1],
         [24],

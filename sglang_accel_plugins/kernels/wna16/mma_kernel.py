@@ -14,9 +14,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from sglang_accel_plugins.kernels.wna16.device_common import (
     barrier,
-    let_next_kernel_start,
-    store_sum,
-    wait_for_earlier_kernel,
+    epilogue,
+    pdl_launch_dependents,
+    pdl_wait,
     weight_pairs,
 )
 
@@ -102,62 +102,62 @@ def _input_operand(tile: gl.shared_memory_descriptor, BITS: gl.constexpr) -> gl.
     return x.permute(1, 4, 2, 3, 0).reshape(depth, rows)
 
 
-@gluon.jit(do_not_specialize=["rows", "steps", "has_bias"])
-def fused_kernel(
+@gluon.jit(do_not_specialize=["M", "steps", "has_bias"])
+def mma_kernel(
     x_ptr: gl.tensor,
     words_ptr: gl.tensor,
     affine_ptr: gl.tensor,
     bias_ptr: gl.tensor,
     out_ptr: gl.tensor,
     partial_ptr: gl.tensor,
-    arrivals_ptr: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
-    depth: gl.tensor,
+    counters_ptr: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
     steps: gl.tensor,
     has_bias: gl.tensor,
     BITS: gl.constexpr,
     KIND: gl.constexpr,
     GROUP: gl.constexpr,
     GATED: gl.constexpr,
-    TILE_ROWS: gl.constexpr,
-    TILE_WIDTH: gl.constexpr,
-    TILE_DEPTH: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    BLOCK_K: gl.constexpr,
     STAGES: gl.constexpr,
-    EARLY: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """One tile of the output, summed over `steps` tiles of the depth."""
     dtype: gl.constexpr = x_ptr.dtype.element_ty
     word: gl.constexpr = words_ptr.dtype.element_ty
     warps: gl.constexpr = gl.num_warps()
-    tile_words: gl.constexpr = TILE_DEPTH * BITS // word.primitive_bitwidth
-    tile_groups: gl.constexpr = (TILE_DEPTH + GROUP - 1) // GROUP
+    tile_words: gl.constexpr = BLOCK_K * BITS // word.primitive_bitwidth
+    tile_groups: gl.constexpr = (BLOCK_K + GROUP - 1) // GROUP
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
 
-    first_row = gl.program_id(0) * TILE_ROWS
-    first_column = gl.program_id(1) * TILE_WIDTH
+    first_row = gl.program_id(0) * BLOCK_M
+    first_column = gl.program_id(1) * BLOCK_N
     first_step = gl.program_id(2) * steps
-    steps = gl.minimum(steps, depth // TILE_DEPTH - first_step)
-    x_ptr += first_row * depth
+    steps = gl.minimum(steps, K // BLOCK_K - first_step)
+    x_ptr += first_row * K
     words_ptr += first_column
     affine_ptr += first_column
 
     # The swizzles spread the lanes that read together over all banks.
     x_tiles = gl.allocate_shared_memory(
-        dtype, [STAGES, TILE_ROWS, TILE_DEPTH], gl.SwizzledSharedLayout(32, 1, 2, [1, 0])
+        dtype, [STAGES, BLOCK_M, BLOCK_K], gl.SwizzledSharedLayout(32, 1, 2, [1, 0])
     )
     word_tiles = gl.allocate_shared_memory(
         word,
-        [STAGES, tile_words, TILE_WIDTH],
+        [STAGES, tile_words, BLOCK_N],
         gl.SwizzledSharedLayout(
             256 // word.primitive_bitwidth, 32 // word.primitive_bitwidth, 4, [1, 0]
         ),
     )
     affine_tiles = gl.allocate_shared_memory(
-        gl.int32, [STAGES, tile_groups, TILE_WIDTH], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+        gl.int32, [STAGES, tile_groups, BLOCK_N], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     )
 
-    total = gl.zeros([TILE_WIDTH, TILE_ROWS], gl.float32, mma)
+    total = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, mma)
     for step in range(1 - STAGES, steps):
         async_copy.wait_group(STAGES - 2)
         barrier()
@@ -166,23 +166,21 @@ def fused_kernel(
             stage, at = ahead % STAGES, first_step + ahead
             _start_copy(
                 word_tiles.index(stage),
-                words_ptr + at * tile_words * width,
-                width,
+                words_ptr + at * tile_words * N,
+                N,
                 tile_words,
-                width - first_column,
+                N - first_column,
             )
             _start_copy(
                 affine_tiles.index(stage),
-                affine_ptr + at * TILE_DEPTH // GROUP * width,
-                width,
+                affine_ptr + at * BLOCK_K // GROUP * N,
+                N,
                 tile_groups,
-                width - first_column,
+                N - first_column,
             )
-            if EARLY and ahead == 0:  # The first weights come while the kernel before this ends.
-                wait_for_earlier_kernel()
-            _start_copy(
-                x_tiles.index(stage), x_ptr + at * TILE_DEPTH, depth, rows - first_row, TILE_DEPTH
-            )
+            if PDL and ahead == 0:  # The first weights come while the kernel before this ends.
+                pdl_wait()
+            _start_copy(x_tiles.index(stage), x_ptr + at * BLOCK_K, K, M - first_row, BLOCK_K)
         async_copy.commit_group()
         if step >= 0:
             stage = step % STAGES
@@ -195,21 +193,21 @@ def fused_kernel(
                 gl.convert_layout(x, gl.DotOperandLayout(1, mma, 2), assert_trivial=True),
                 total,
             )
-    if EARLY:
-        let_next_kernel_start()
+    if PDL:
+        pdl_launch_dependents()
 
-    total = total.reshape(TILE_WIDTH // (32 * warps), 2, warps, 2, 8, TILE_ROWS)
-    total = total.permute(5, 0, 2, 4, 1, 3).reshape(TILE_ROWS, TILE_WIDTH)
+    total = total.reshape(BLOCK_N // (32 * warps), 2, warps, 2, 8, BLOCK_M)
+    total = total.permute(5, 0, 2, 4, 1, 3).reshape(BLOCK_M, BLOCK_N)
     total = gl.convert_layout(total, gl.BlockedLayout([1, 4], [4, 8], [1, warps], [1, 0]))
-    store_sum(
+    epilogue(
         (total,),
         ((first_row, 0),),
         out_ptr,
         bias_ptr,
         partial_ptr,
-        arrivals_ptr,
-        rows,
-        width,
+        counters_ptr,
+        M,
+        N,
         has_bias,
         GATED,
     )

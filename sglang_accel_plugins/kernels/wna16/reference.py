@@ -9,13 +9,13 @@ from sglang_accel_plugins.kernels.w8a8.reference import FP8, LARGEST, SMALLEST_S
 
 WORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 # Rows of `words` and `affine` must start on 16-byte boundaries, even with one-byte words.
-WIDTH_MULTIPLE = 16
+N_MULTIPLE = 16
 FP8_UNIT = 256
 _MANTISSA = (1 << 23) - 1  # of fp32
 _REFERENCE_SLAB = 1 << 24  # weights that the reference unpacks at a time
 
 
-def depth_multiple(bits: int) -> int:
+def k_multiple(bits: int) -> int:
     """The fused kernel takes at least 32 inputs, and four 32-bit words, at a time."""
     return max(32, 128 // bits)
 
@@ -42,20 +42,20 @@ class PackedWeight:
         return self.words.element_size() * 8
 
     @property
-    def width(self) -> int:
+    def n(self) -> int:
         return self.words.shape[1]
 
     @property
-    def result_width(self) -> int:
-        return self.width // 2 if self.gated else self.width
+    def result_n(self) -> int:
+        return self.n // 2 if self.gated else self.n
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.words.shape[0] * self.packing // self.bits
 
     @property
     def group(self) -> int:
-        return self.depth // self.affine.shape[0]
+        return self.k // self.affine.shape[0]
 
     @property
     def kernel_group(self) -> int:
@@ -65,8 +65,8 @@ class PackedWeight:
     def clone(self) -> "PackedWeight":
         return replace(self, words=self.words.clone(), affine=self.affine.clone())
 
-    def new_result(self, rows: int) -> torch.Tensor:
-        return self.affine.new_empty((rows, self.result_width))
+    def new_result(self, m: int) -> torch.Tensor:
+        return self.affine.new_empty((m, self.result_n))
 
 
 def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
@@ -108,12 +108,12 @@ def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tens
     return values.flatten(0, 1).to(weight.affine.dtype)
 
 
-def reference_product(
+def reference_gemm(
     x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """What every kernel is held to: the unpacked weights, multiplied in fp32."""
-    step = max(1, _REFERENCE_SLAB // weight.depth)
-    slabs = (dequantize(weight, slice(at, at + step)) for at in range(0, weight.width, step))
+    step = max(1, _REFERENCE_SLAB // weight.k)
+    slabs = (dequantize(weight, slice(at, at + step)) for at in range(0, weight.n, step))
     out = torch.cat([x.float() @ slab.float() for slab in slabs], dim=-1)
     out = out if bias is None else out + bias
     return (reference_gate(out) if weight.gated else out).to(x.dtype)

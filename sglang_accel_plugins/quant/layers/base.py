@@ -7,7 +7,7 @@ import torch
 from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer
 from sglang_accel_plugins.kernels.layout import as_rows, padded_slabs
 from sglang_accel_plugins.kernels.w8a8 import reference
-from sglang_accel_plugins.kernels.w8a8.reference import Fp8Weight, Product
+from sglang_accel_plugins.kernels.w8a8.reference import ByteWeight, Gemm
 from sglang_accel_plugins.kernels.wna16 import reference as packed
 from sglang_accel_plugins.quant.layers.wna16 import PackedLinear
 from sglang_accel_plugins.quant.matrix import CODE_TYPES, Quantized, quantize
@@ -41,7 +41,7 @@ class WeightOnlyLinear(PackedLinear, TorchaoLinear):
         kind = "fp8" if scheme.values == "fp8" else "centered"
         super().__init__(layer, scheme.bits, scheme.group, kind=kind, fp8_prefill=fp8_prefill)
         self.scheme, self.outputs, self._name = scheme, layer.outputs, layer.name
-        self.depth, self.group = self.weight.depth, self.weight.group
+        self.depth, self.group = self.weight.k, self.weight.group
 
     def store(self, first_output: int, quantized: Quantized) -> None:
         weight, (codes, scale, zero) = self.weight, quantized
@@ -68,32 +68,32 @@ class DynamicLinear(TorchaoLinear):
         size = (layer.outputs, layer.inputs)
         codes = torch.zeros(size, dtype=CODE_TYPES[scheme.values], device=layer.device)
         scales = torch.zeros((layer.outputs, 1), dtype=torch.float32, device=layer.device)
-        self.weight = Fp8Weight(codes, scales, 1, layer.inputs)
+        self.weight = ByteWeight(codes, scales, 1, layer.inputs)
         self.stored_bytes = codes.nbytes + scales.nbytes
 
         self.backend = "reference"
-        self._arrivals: torch.Tensor | None = None
+        self._counters: torch.Tensor | None = None
         if layer.device.type == "cuda":
             from sglang_accel_plugins.torchao import operators
 
             self.backend = "triton"
-            self._arrivals = operators.new_arrivals(layer.device)
+            self._counters = operators.new_tile_counters(layer.device)
 
     def store(self, first_output: int, quantized: Quantized) -> None:
         rows = slice(first_output, first_output + len(quantized.codes))
         self.weight.codes[rows], self.weight.scales[rows] = quantized.codes, quantized.scale
-        if self._arrivals is not None:
-            self._arrivals.zero_()  # Weights are loaded again after their memory was released.
+        if self._counters is not None:
+            self._counters.zero_()  # Weights are loaded again after their memory was released.
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         rows, weight = as_rows(x), self.weight
-        if self._arrivals is not None:
+        if self._counters is not None:
             out: torch.Tensor = torch.ops.sglang_accel.dynamic_product(
-                rows, self.scheme.per_tensor, weight.codes, weight.scales, bias, self._arrivals
+                rows, self.scheme.per_tensor, weight.codes, weight.scales, bias, self._counters
             )
         elif len(rows):
             codes, scale, _ = quantize(rows, self.scheme)
-            out = reference.product(Product(codes, scale.contiguous(), weight, bias, x.dtype))
+            out = reference.gemm(Gemm(codes, scale.contiguous(), weight, bias, x.dtype))
         else:
             out = rows.new_empty((0, self.outputs))
         return out.view(*x.shape[:-1], self.outputs)

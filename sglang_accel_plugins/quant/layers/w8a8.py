@@ -16,7 +16,7 @@ from sglang_accel_plugins import (
 )
 from sglang_accel_plugins.kernels.layout import as_rows
 from sglang_accel_plugins.kernels.w8a8 import reference
-from sglang_accel_plugins.kernels.w8a8.reference import FP8, Fp8Weight, Product
+from sglang_accel_plugins.kernels.w8a8.reference import FP8, ByteWeight, Gemm
 from sglang_accel_plugins.quant.formats.modelopt import tensors
 from sglang_accel_plugins.quant.formats.modelopt.config import BLOCKS, PER_TOKEN, STATIC
 
@@ -34,7 +34,7 @@ class Fp8Linear(StoredLinear):
             rows, columns = math.gcd(rows, self._block), math.gcd(columns, self._block, 128)
         codes = torch.zeros((layer.outputs, layer.inputs), dtype=FP8, device=layer.device)
         groups = (layer.outputs // rows, layer.inputs // columns)
-        self.weight = Fp8Weight(codes, self._ones(groups, layer), rows, columns)
+        self.weight = ByteWeight(codes, self._ones(groups, layer), rows, columns)
 
         static = self.algorithm == STATIC
         self.scale_names = ("weight_scale", "input_scale") if static else ("weight_scale",)
@@ -44,14 +44,14 @@ class Fp8Linear(StoredLinear):
         self._input_scales: dict[int, float] = {}  # By each shard's first output.
 
         self.backend = "reference"
-        self.arrivals: torch.Tensor | None = None
+        self.counters: torch.Tensor | None = None
         if layer.device.type == "cuda":
             from sglang_accel_plugins.ops import w8a8
 
             self.backend = "triton"
-            self.arrivals = w8a8.new_arrivals(layer.device)
+            self.counters = w8a8.new_tile_counters(layer.device)
             self.scratch_bytes = 2 * codes.numel() if self.algorithm == BLOCKS else 0
-        held = (codes, self.weight.scales, self.input_scale, self.arrivals)
+        held = (codes, self.weight.scales, self.input_scale, self.counters)
         self.stored_bytes = sum(tensor.nbytes for tensor in held if tensor is not None)
 
     @staticmethod
@@ -60,8 +60,8 @@ class Fp8Linear(StoredLinear):
 
     def load(self, first_output: int, weight: torch.Tensor) -> None:
         self.weight.codes[first_output : first_output + len(weight)] = weight
-        if self.arrivals is not None:
-            self.arrivals.zero_()  # Weights are loaded again after their memory was released.
+        if self.counters is not None:
+            self.counters.zero_()  # Weights are loaded again after their memory was released.
 
     def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
         if name == "input_scale" and self.input_scale is not None:
@@ -110,7 +110,7 @@ class Fp8Linear(StoredLinear):
         self, x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         assert self.input_scale is not None
-        run = reference.norm if self.arrivals is None else torch.ops.sglang_accel.fp8_norm
+        run = reference.norm if self.counters is None else torch.ops.sglang_accel.fp8_norm
         rest = None if residual is None else as_rows(residual)
         results = run(as_rows(x), rest, weight, epsilon, self.input_scale)
         return results[0].view(x.shape), None if residual is None else results[1].view(x.shape)
@@ -121,22 +121,22 @@ class Fp8Linear(StoredLinear):
         # A choice by row count would make torch.compile trace once for each side of it.
         if torch.compiler.is_compiling() or self.input_scale is None or x.dim() != 2:
             return None
-        if self.arrivals is None:
+        if self.counters is None:
             return torch.split(self.apply(x, bias), list(self.shards), dim=1)
         from sglang_accel_plugins.ops.w8a8 import shards_of
 
-        return shards_of(Product(x, self.input_scale, self.weight, bias, self.dtype), self.shards)
+        return shards_of(Gemm(x, self.input_scale, self.weight, bias, self.dtype), self.shards)
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         rows, scale, per_token = as_rows(x), self.input_scale, self.algorithm == PER_TOKEN
-        if self.arrivals is not None:
-            rest = (bias, self.dtype, self.gated_scale, self.arrivals)
-            out = torch.ops.sglang_accel.fp8_product(rows, scale, per_token, *self.weight, *rest)
+        if self.counters is not None:
+            rest = (bias, self.dtype, self.gated_scale, self.counters)
+            out = torch.ops.sglang_accel.w8a8_gemm(rows, scale, per_token, *self.weight, *rest)
         else:
             if per_token:
                 rows, scale = reference.quantize_rows(rows)
             elif scale is not None and rows.dtype != FP8:
                 rows = reference.quantize(rows, scale)
-            call = Product(rows, scale, self.weight, bias, self.dtype, self.gated_scale)
-            out = reference.product(call)
+            call = Gemm(rows, scale, self.weight, bias, self.dtype, self.gated_scale)
+            out = reference.gemm(call)
         return out.view(*x.shape[:-1], out.shape[-1])  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ import torch
 
 from sglang_accel_plugins.kernels.layout import as_rows, round_up
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens
-from sglang_accel_plugins.kernels.w8a8.reference import plain_norm
+from sglang_accel_plugins.kernels.w8a8.reference import rms_norm
 from sglang_accel_plugins.kernels.wna16 import reference
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight, pad_last
 from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer, Norm
@@ -27,8 +27,8 @@ class PackedLinear(LinearImplementation):
         kind: str = "plain",
         fp8_prefill: bool = False,
     ) -> None:
-        depth = round_up(layer.inputs, reference.depth_multiple(bits))
-        width = round_up(layer.outputs, reference.WIDTH_MULTIPLE)
+        depth = round_up(layer.inputs, reference.k_multiple(bits))
+        width = round_up(layer.outputs, reference.N_MULTIPLE)
         fitting = depth if group is None else math.gcd(group, depth)
         words = torch.zeros(
             (depth * bits // packing, width),
@@ -36,7 +36,7 @@ class PackedLinear(LinearImplementation):
             device=layer.device,
         )
         affine = torch.zeros((depth // fitting, width, 2), dtype=layer.dtype, device=layer.device)
-        in_fp8 = fp8_prefill and bits <= prefill.MOST_BITS
+        in_fp8 = fp8_prefill and bits <= prefill.MAX_BITS
         scales = torch.ones(width, dtype=torch.float32, device=layer.device) if in_fp8 else None
         self.weight = PackedWeight(words, affine, bits, kind, fp8_scales=scales)
         self.stored_bytes = words.nbytes + affine.nbytes + (0 if scales is None else scales.nbytes)
@@ -51,20 +51,20 @@ class PackedLinear(LinearImplementation):
         self.note = " and ".join(changes) or None
 
         self.backend = "reference"
-        self._arrivals: torch.Tensor | None = None
+        self._counters: torch.Tensor | None = None
         if layer.device.type == "cuda":
             from sglang_accel_plugins.ops import wna16 as product
 
             self.backend = "triton"
             self.scratch_bytes = product.scratch_bytes(self.weight)
-            self._arrivals = product.new_arrivals(layer.device)
+            self._counters = product.new_tile_counters(layer.device)
 
     def store_packed(self, first_output: int, codes: torch.Tensor, affine: torch.Tensor) -> None:
         """Take [outputs, depth] codes, and their [outputs, groups, 2] scales and offsets."""
         weight = self.weight
         columns = torch.arange(first_output, first_output + len(codes), device=weight.words.device)
         if weight.gated:
-            columns = columns % weight.result_width * 2 + columns // weight.result_width
+            columns = columns % weight.result_n * 2 + columns // weight.result_n
         weight.words[:, columns] = reference.pack(codes, weight.bits, weight.packing).to(
             weight.words
         )
@@ -72,18 +72,18 @@ class PackedLinear(LinearImplementation):
         # Weights are loaded again after their memory was released, which loses the rest too.
         if weight.fp8_scales is not None:
             weight.fp8_scales[columns] = reference.fit_fp8_scales(weight, columns)
-        if self._arrivals is not None:
-            self._arrivals.zero_()
+        if self._counters is not None:
+            self._counters.zero_()
 
     def fuse_norm(self) -> Norm | None:
-        self.follows_norm = self._layer.inputs == self.weight.depth
+        self.follows_norm = self._layer.inputs == self.weight.k
         return self._norm if self.follows_norm else None
 
     def fuse_gate(self, following: LinearImplementation) -> bool:
         weight = self.weight
         if not (
             isinstance(following, PackedLinear)
-            and self._layer.outputs == 2 * following.weight.depth
+            and self._layer.outputs == 2 * following.weight.k
             and (weight.fp8_scales is None) == (following.weight.fp8_scales is None)
         ):
             return False
@@ -97,24 +97,24 @@ class PackedLinear(LinearImplementation):
         self, x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         given = (as_rows(x), None if residual is None else as_rows(residual), weight, epsilon)
-        if self._arrivals is None:
-            results = [result.to(x.dtype) for result in plain_norm(*given)]
+        if self._counters is None:
+            results = [result.to(x.dtype) for result in rms_norm(*given)]
         else:
             results = torch.ops.sglang_accel.packed_norm(*given, self.weight.fp8_scales is not None)
         return results[0].view(x.shape), None if residual is None else results[1].view(x.shape)
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         weight = self.weight
-        rows = pad_last(as_rows(x), weight.depth)
+        rows = pad_last(as_rows(x), weight.k)
         if bias is not None:
-            bias = _in_turn(bias, 0) if weight.gated else pad_last(bias, weight.width)
-        if self._arrivals is None:
+            bias = _in_turn(bias, 0) if weight.gated else pad_last(bias, weight.n)
+        if self._counters is None:
             out = _reference(rows, weight, bias)
         else:
             parts = (weight.words, weight.affine, weight.bits, weight.kind, weight.gated)
-            rest = (weight.fp8_scales, bias, self._arrivals)
-            out = torch.ops.sglang_accel.packed_product(rows, *parts, *rest)
-        if weight.width != self._layer.outputs:
+            rest = (weight.fp8_scales, bias, self._counters)
+            out = torch.ops.sglang_accel.wna16_gemm(rows, *parts, *rest)
+        if weight.n != self._layer.outputs:
             out = out[:, : self._layer.outputs].contiguous()
         return out.view(*x.shape[:-1], out.shape[1])
 
@@ -134,6 +134,6 @@ def _in_turn(tensor: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def _reference(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
-    if weight.fp8_scales is not None and len(x) > prefill.MOST_16_BIT_ROWS:
-        return reference.reference_product(fp8_tokens.rounded(x), weight, bias).to(x.dtype)
-    return reference.reference_product(x, replace(weight, fp8_scales=None), bias)
+    if weight.fp8_scales is not None and len(x) > prefill.MAX_16_BIT_TOKENS:
+        return reference.reference_gemm(fp8_tokens.rounded(x), weight, bias).to(x.dtype)
+    return reference.reference_gemm(x, replace(weight, fp8_scales=None), bias)
