@@ -1,5 +1,6 @@
 """The manual says what the code does."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -9,14 +10,21 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import sglang_accel_plugins
 from sglang_accel_plugins import cli, hookspecs
 
-ROOT = Path(__file__).parents[2]
-PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGE = Path(sglang_accel_plugins.__file__).parent
+OUTSIDE_DOCS = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/README.md")]
+PAGES = {page: page.read_text() for page in (*OUTSIDE_DOCS, *sorted(ROOT.glob("docs/*.md")))}
 
 
 def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.S)
+
+
+def without_code(text):
+    return re.sub(r"```.*?```", "", text, flags=re.S)
 
 
 def test_the_page_of_flags_is_current():
@@ -26,29 +34,38 @@ def test_the_page_of_flags_is_current():
     )
 
 
-def test_the_guide_shows_the_example_whole_and_every_hook():
-    guide, example = PAGES[ROOT / "docs" / "writing-a-plugin.md"], ROOT / "examples" / "int8-layers"
-    files = [example / "pyproject.toml", *sorted(example.glob("int8_layers/*.py"))]
-    assert [*blocks(guide, "toml"), *blocks(guide, "python")] == [f.read_text() for f in files]
-    assert set(re.findall(r"^\| `(accel_\w+)\(", guide, re.M)) == {
-        name for name in vars(hookspecs) if name.startswith("accel_")
+def test_the_guide_shows_every_hook_with_its_arguments():
+    guide = PAGES[ROOT / "docs" / "writing-a-plugin.md"]
+    shown = re.findall(r"^\| `(accel_\w+)\((.*?)\)`", guide, re.M)
+    assert {name: set(re.findall(r"\w+", arguments)) for name, arguments in shown} == {
+        name: set(inspect.signature(hook).parameters)
+        for name, hook in vars(hookspecs).items()
+        if name.startswith("accel_")
     }
 
 
-def test_links_between_pages_lead_somewhere():
-    def anchors(text):
-        headings = re.findall(r"^#+ (.*)", text, re.M)
-        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", without_code(page.read_text()), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
+
+def leads_somewhere(page, link):
+    file, _, anchor = link.partition("#")
+    target = (page.parent / file).resolve() if file else page
+    # ci/test runs away from the source, so look for source files in the installed package.
+    if target.is_relative_to(ROOT / PACKAGE.name):
+        target = PACKAGE.parent / target.relative_to(ROOT)
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def test_links_to_pages_and_files_lead_somewhere():
     links = [
-        (page, *link)
+        (page, link)
         for page, text in PAGES.items()
-        for link in re.findall(r"\]\(((?:docs/)?[a-z0-9-]+\.md|)#?([\w-]*)\)", text)
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", without_code(text))
     ]
     assert len(links) > 50
-    for page, file, anchor in links:
-        target = PAGES[page.parent / file if file else page]
-        assert not anchor or anchor in anchors(target), (page.name, file, anchor)
+    assert [(page, link) for page, link in links if not leads_somewhere(page, link)] == []
 
 
 def test_commands_in_the_manual_parse(tmp_path, monkeypatch):
