@@ -1,4 +1,4 @@
-"""Tune common shapes on this GPU, for products/tables/: python benchmarks/make_table.py FILE
+"""Tune common shapes on this GPU, for tuning/tables/: python benchmarks/make_table.py FILE
 
 FILE is written after each plan, and the plans that it has already stay. To start anew, delete it.
 """
@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 from weights import LLAMA_3_8B, LLAMA_3_70B, QWEN_2_5_7B, layer_shapes, random_linear
 
-from sglang_accel_plugins.quant.layers.warm_up import new_tuner
+from sglang_accel_plugins.ops.wna16_tuner import Wna16Tuner
 from sglang_accel_plugins.tuning.cache import FORMAT
 from sglang_accel_plugins.tuning.plans import write_plan
 from sglang_accel_plugins.utils.files import write_json
@@ -39,9 +39,10 @@ def main(file: Path) -> None:
         "plans": plans,
     }
     for layer in tqdm([layer for shapes in MODELS for layer in variants(shapes)]):
-        shape_tuner = new_tuner(random_linear("gemlite-4-64", *layer, torch.float16).weight)
-        if shape_tuner.name not in plans:
-            plans[shape_tuner.name] = write_plan(shape_tuner.tune())
+        weight = random_linear("gemlite-4-64", *layer, torch.float16).weight
+        tuner = Wna16Tuner(weight, on_hopper=torch.cuda.get_device_capability()[0] == 9)
+        if tuner.name not in plans:
+            plans[tuner.name] = write_plan(tuner.tune())
             write_json(file, table)
 
 

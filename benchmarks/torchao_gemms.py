@@ -1,4 +1,4 @@
-"""Time each torchao scheme on Llama-3-8B's layer shapes: torchao_products.py [SCHEME ...]
+"""Time each torchao scheme on Llama-3-8B's layer shapes: torchao_gemms.py [SCHEME ...]
 
 Prints Markdown. Ours is what the engine would run, from a bf16 input to a bf16 result. Each is
 timed in turns with bf16, since the GPU's clock falls as it warms.
@@ -13,13 +13,13 @@ from torchao import quantization as ao
 from weights import LLAMA_3_8B, layer_shapes
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.quant.layers.base import new_linear
-from sglang_accel_plugins.quant.matrix import quantize
-from sglang_accel_plugins.quant.scheme import SCHEMES
-from sglang_accel_plugins.torchao.warm_up import warm_up
+from sglang_accel_plugins.quant.algorithms.on_load import quantize
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.layers.select import new_linear
+from sglang_accel_plugins.quant.layers.warm_up import warm_up
 from sglang_accel_plugins.tuning.timing import GraphTimer, copies_to_outgrow_cache
 
-ROWS = (1, 32, 128, 1024)
+TOKENS = (1, 32, 128, 1024)
 PLACE = {"dtype": torch.bfloat16, "device": torch.device("cuda")}
 TIMER = GraphTimer()
 
@@ -29,7 +29,7 @@ def ours(scheme, weight, count):
     linears, quantized = [new_linear(layer, scheme) for _ in range(count)], quantize(weight, scheme)
     for linear in linears:
         linear.store(0, quantized)
-    warm_up(linears)
+    warm_up("torchao", linears, with_gemlite=False)
     return [functools.partial(linear.apply, bias=None) for linear in linears]
 
 
@@ -38,20 +38,20 @@ def bf16(scheme, weight, count):
 
 
 def torchao(scheme, weight, count):
-    if scheme.values == "int4":
+    if scheme.bits == 4:
         return others.tinygemm(weight, count, scheme.group)
     granularity = ao.PerTensor() if scheme.per_tensor else ao.PerRow()
     config = {
-        "int8": ao.Int8WeightOnlyConfig(),
+        "int8wo": ao.Int8WeightOnlyConfig(),
         "int8dq": ao.Int8DynamicActivationInt8WeightConfig(),
-        "fp8": ao.Float8WeightOnlyConfig(),
+        "fp8wo": ao.Float8WeightOnlyConfig(),
         "fp8dq": ao.Float8DynamicActivationFloat8WeightConfig(granularity=granularity),
-    }[scheme.values + "dq" * scheme.rounds_input]
+    }[scheme.name.partition("-")[0]]
     return others.torchao(weight, count, config)
 
 
-def microseconds(products, x, graph):
-    calls = [functools.partial(product, x) for product in products]
+def microseconds(gemms, x, graph):
+    calls = [functools.partial(gemm, x) for gemm in gemms]
     calls[0]()
     if graph:
         return TIMER.median(calls, 3)
@@ -65,14 +65,14 @@ def microseconds(products, x, graph):
 
 
 def measure(scheme, makers, outputs, inputs):
-    """Microseconds for each maker and each of ROWS: the median of five turns."""
+    """Microseconds for each maker and each of TOKENS: the median of five turns."""
     weight = torch.randn(outputs, inputs, **PLACE) / inputs**0.5
     count = max(4, copies_to_outgrow_cache(weight.numel() // 2))
     # torchao's int8dq waits for the GPU in each call, so no graph can hold it.
     ways = [(m(scheme, weight, count), (m, scheme.name) != (torchao, "int8dq")) for m in makers]
     times = []
-    for x in (torch.randn(rows, inputs, **PLACE) for rows in ROWS):
-        turns = [[microseconds(products, x, graph) for products, graph in ways] for _ in range(5)]
+    for x in (torch.randn(rows, inputs, **PLACE) for rows in TOKENS):
+        turns = [[microseconds(gemms, x, graph) for gemms, graph in ways] for _ in range(5)]
         times.append(torch.tensor(turns).median(0).values)
     return torch.stack(times, dim=1)
 
@@ -86,7 +86,7 @@ def print_row(label, by_shape):
 def main(names):
     shapes, plain = layer_shapes(*LLAMA_3_8B), []
     sizes = " | ".join(f"{outputs}x{inputs}" for outputs, inputs in shapes)
-    print("| Time over bf16's, at", " / ".join(map(str, ROWS)), "rows |", sizes, "|")
+    print("| Time over bf16's, at", " / ".join(map(str, TOKENS)), "tokens |", sizes, "|")
     print("|---|" + "--:|" * len(shapes))
     for name in names:
         makers = {"bf16": bf16, f"`{name}`": ours, "in torchao": torchao}

@@ -41,7 +41,7 @@ def argument_rows(parser):
     for action in parser._actions:
         if isinstance(action, argparse._HelpAction):
             continue
-        value = action.metavar or r"\|".join(action.candidates or ()) or action.dest.upper()
+        value = action.metavar or r"\|".join(action.choices or ()) or action.dest.upper()
         words = [*action.option_strings, *{0: [], "+": [value, "..."]}.get(action.nargs, [value])]
         yield f"| `{' '.join(words)}` | {text(action.help)} |"
 

@@ -10,7 +10,7 @@ from typing import Any
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils import reading
 
-LARGEST_CONFIG = 32 << 20
+MAX_CONFIG_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ModelFiles:
     model: str
     revision: str | None = None
     known: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
-    """Content that stands in for a file's, since the host has read or overridden it."""
+    """By file name: content to use in its place, since the host has read or overridden it."""
 
     @property
     def is_local(self) -> bool:
@@ -60,7 +60,7 @@ class ModelFiles:
             path = self._find(name)
             if path is None:
                 return None
-            data = reading.read_bytes(path, LARGEST_CONFIG)
+            data = reading.read_bytes(path, MAX_CONFIG_BYTES)
             if not data.strip():
                 raise ValueError("it is empty")
             content = reading.parse_json(data)

@@ -108,9 +108,9 @@ def accel_stored_linear(
 
 @hookspec
 def accel_weights(
-    files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
+    settings: Settings, files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterable[tuple[str, torch.Tensor | EncodedWeight]] | None:
-    """For a format that the host has no layers for: its tensors, under a 16-bit model's names."""
+    """The checkpoint's tensors under a 16-bit model's names, each quantized weight joined."""
 
 
 @hookspec

@@ -85,7 +85,7 @@ class NormImplementation(Implementation, ABC):
 
     @abstractmethod
     def apply(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """The norm of [rows, width], as a new tensor."""
+        """The norm of [tokens, width], as a new tensor."""
 
     @abstractmethod
     def add_and_apply(self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> None:
@@ -113,19 +113,19 @@ Norm = Callable[
     ["torch.Tensor", "torch.Tensor | None", "torch.Tensor", float],
     tuple["torch.Tensor", "torch.Tensor | None"],
 ]
-"""From [rows, width], a residual to add first, the weight and epsilon: the result and the sum."""
+"""From [tokens, width], a residual to add first, the weight and epsilon: the result and the sum."""
 
 
 class LinearImplementation(Implementation, ABC):
-    """Holds one linear layer's weights, and computes its product."""
+    """Holds one linear layer's weights, and computes its GEMM."""
 
     stored_bytes: int = 0
     bytes_in_dtype: int = 0
     """Those of `stored_bytes` that have the layer's type, which a dry run widens to fp32."""
     scratch_bytes: int = 0
-    """Memory that a product needs for a moment. The host keeps it out of the KV cache."""
+    """Memory that a GEMM needs for a moment. The host keeps it out of the KV cache."""
     mixes_rows: bool = False
-    """Whether a row's result depends on the other rows, so that a batch cannot be cut up."""
+    """Whether a token's result depends on the other tokens, so that a batch cannot be cut up."""
 
     @abstractmethod
     def load(self, first_output: int, weight: torch.Tensor) -> None:
@@ -140,13 +140,13 @@ class LinearImplementation(Implementation, ABC):
         """Multiply [..., inputs] to [..., outputs]."""
 
     def fuse_norm(self) -> Norm | None:
-        """An RMSNorm whose result only `apply` gets, so that it can have any form."""
+        """A replacement for the RMSNorm before this layer. Only `apply` gets its result."""
         return None
 
     def fuse_gate(self, following: LinearImplementation) -> bool:
         """Say whether `apply` from now on returns SiLU of its first shard times the second.
 
-        Only `following.apply` gets that result, so it can have any form.
+        Only `following.apply` gets that result, so it may be quantized.
         """
         return False
 
@@ -176,6 +176,11 @@ class EncodedWeight(ABC):
     @abstractmethod
     def shape(self) -> tuple[int, int]: ...
 
+    @property
+    def as_stored(self) -> torch.Tensor | None:
+        """For ModelOpt's FP8, which the host reads too: the codes, for the layers that it keeps."""
+        return None
+
     @abstractmethod
     def decode(self) -> torch.Tensor:
         """Its values, for a layer that the plugin does not get."""
@@ -197,20 +202,12 @@ class StaticFp8:
 class StoredLinear(LinearImplementation):
     """A layer that the checkpoint holds already quantized.
 
-    With FP8 weights, `load` gets the stored values and `load_scale` their scales. What
-    `accel_weights` has made goes to `load_encoded`, and `load` gets only updates in 16 bits.
-    An update is first tried on a `copy.deepcopy` of the layer.
+    What `accel_weights` has made goes to `load_encoded`, and `load` gets only updates in 16 bits.
+    An update is first tried on a `copy.deepcopy` of the layer, which may raise `AccelError`.
     """
 
-    scale_names: tuple[str, ...] = ()
-    """The tensors that come with each weight. The host sees to it that none is missing."""
-
-    def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
-        """Take one of them, whole as on disk, or raise `AccelError`."""
-        raise NotImplementedError
-
     def load_encoded(self, matrix: StoredMatrix, weight: EncodedWeight) -> None:
-        """Take this rank's part of a weight, now or in `complete`."""
+        """Take this rank's part of a weight. The work may wait until `complete`."""
         raise NotImplementedError
 
     def complete(self) -> None:

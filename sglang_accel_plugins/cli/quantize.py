@@ -17,7 +17,7 @@ from sglang_accel_plugins.core import architectures
 from sglang_accel_plugins.core.requirements import library_problems
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.quant.algorithms import text_samples
-from sglang_accel_plugins.quant.formats.modelopt import config
+from sglang_accel_plugins.quant.formats import modelopt
 
 _LIBRARIES = {"nvidia-modelopt": ">=0.49,<0.50", "accelerate": ">=1", "transformers": ">=5.5"}
 
@@ -68,7 +68,9 @@ def _quantize(options: argparse.Namespace, out: Path) -> bool:
 def _doubt(model_config: Mapping[str, Any], algorithm: str) -> str | None:
     """Why the checkpoint cannot be promised to load."""
     if obstacle := architectures.obstacle(model_config, algorithm):
-        fix = "" if architectures.obstacle(model_config, config.STATIC) else " Use --algorithm FP8."
+        fix = (
+            "" if architectures.obstacle(model_config, modelopt.STATIC) else " Use --algorithm FP8."
+        )
         return f"This model would not load in {algorithm}: {obstacle}.{fix}"
     if (name := architectures.name_of(model_config)) not in architectures.TESTED:
         return f"The architecture {name} is not among those that are known to load in FP8."
@@ -83,8 +85,8 @@ def new_parser() -> argparse.ArgumentParser:
     add(
         "--algorithm",
         type=str.upper,
-        choices=config.ALGORITHMS,
-        default=config.STATIC,
+        choices=modelopt.ALGORITHMS,
+        default=modelopt.STATIC,
         help="default: FP8",
     )
     add("--kv-cache", action="store_true", help="also calibrate an FP8 KV cache")

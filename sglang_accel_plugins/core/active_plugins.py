@@ -54,7 +54,7 @@ class ActivePlugins:
         return next((plugin.name for plugin in self._takers(*kinds)), None)
 
     def _takers(self, *kinds: type[Layer]) -> list[Plugin]:
-        """The plugin that serves the checkpoint does not also quantize what that left alone."""
+        """Those that are offered such layers. What a checkpoint has in 16 bits stays so."""
         return [
             plugin
             for plugin in self._plugins
@@ -96,7 +96,7 @@ class ActivePlugins:
             self._left[plugin.name][reason] += 1
 
     def keep_linears(self, used: Collection[LinearImplementation]) -> None:
-        """Forget the others, and so free their memory."""
+        """Forget all other linear layers, and so free their memory."""
         kept = set(map(id, used))
         for taken in self._taken.values():
             taken[:] = [
@@ -118,7 +118,7 @@ class ActivePlugins:
             )
 
     def new_stored(self, layer: LinearLayer) -> StoredLinear:
-        """It counts only once it is kept, since the layer's weights may turn out to be 16-bit."""
+        """The report counts it only after `keep_stored`, since it may turn out to be 16-bit."""
         answer = self._server and self._server.ask(
             "accel_stored_linear", layer=layer, **self._context
         )
@@ -128,9 +128,11 @@ class ActivePlugins:
             )
         return answer
 
-    def regroup(self, files: Sequence[str], tensors: Iterable[Any]) -> Iterable[Any]:
+    def read(self, files: Sequence[str], tensors: Iterable[Any]) -> Iterable[Any]:
         assert self._server is not None
-        answer = self._server.ask("accel_weights", files=files, tensors=tensors)
+        answer = self._server.ask(
+            "accel_weights", files=files, tensors=tensors, settings=self._context["settings"]
+        )
         return tensors if answer is None else answer
 
     def keep_stored(self, linear: StoredLinear) -> None:

@@ -46,13 +46,3 @@ def check_16_bits(who: str, engine: EngineInfo) -> None:
         raise AccelError(
             f"{who} cannot run in {engine.dtype} on a GPU. Use --dtype float16 or bfloat16."
         )
-
-
-def check_unquantized(plugin: str, scheme: str, engine: EngineInfo) -> None:
-    """For a plugin that quantizes on load."""
-    if engine.quantization:
-        raise AccelError(
-            f"{scheme} needs 16-bit weights, but this model is already quantized "
-            f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
-            f"or serve this one with --no-plugin {plugin}."
-        )

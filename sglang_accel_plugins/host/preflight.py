@@ -29,7 +29,7 @@ _LOAD_FORMATS = (
     "runai_streamer",
     "dummy",
 )
-# Of those, the ones that `accel_weights` gets to see.
+# Of those, the ones whose files `accel_weights` gets to see.
 _ENCODED_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "dummy")
 # Host settings that move or share a layer's weight, each with the test for being on.
 _NEED_HOST_WEIGHTS: dict[str, Callable[[Any], bool]] = {
@@ -54,11 +54,11 @@ def engine_info(server_args: Any, model_config: Any) -> EngineInfo:
         dtype=model_config.dtype,
         quantization=model_config.quantization or unknown,
         deterministic=resolved.enable_deterministic_inference,
-        most_tokens=_most_tokens(resolved),
+        most_tokens=_max_tokens(resolved),
     )
 
 
-def _most_tokens(resolved: Any) -> int:
+def _max_tokens(resolved: Any) -> int:
     chunk = resolved.chunked_prefill_size or -1
     most: int = chunk if chunk > 0 else resolved.max_prefill_tokens
     return min(most, resolved.max_total_tokens or most)
@@ -91,7 +91,8 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
     resolved = seams.RESOLVED_ARGS.get()(server_args)
     stored = settings.checkpoint if plugin.implements("accel_stored_linear") else None
     if stored or plugin.implements("accel_linear"):
-        formats = _ENCODED_FORMATS if detection.is_encoded(stored) else _LOAD_FORMATS
+        needs_files = stored and not detection.builds_as_fp8(stored)
+        formats = _ENCODED_FORMATS if needs_files else _LOAD_FORMATS
         _check_weights_reach(plugin.name, resolved, formats)
     if plugin.implements("accel_overlap"):
         modes.check(plugin.name, resolved)

@@ -1,7 +1,5 @@
 """The memory layout that our kernels count on."""
 
-from collections.abc import Iterator
-
 import torch
 
 
@@ -22,15 +20,14 @@ def pad_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     return padded
 
 
-def padded_slabs(weight: torch.Tensor, depth: int, rows: int) -> Iterator[torch.Tensor]:
-    """So many of a weight's rows at a time, with `depth` inputs each."""
-    for slab in torch.split(weight, rows):
-        # Padding meets only zero inputs. Repeating a weight keeps its group's range as it is.
-        yield torch.cat([slab, slab[:, -1:].expand(-1, depth - slab.shape[1])], dim=1)
+def pad_last(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Append zeros along the last axis, up to `size`."""
+    missing = size - tensor.shape[-1]
+    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
-    """From [..., width] to [rows, width]."""
+    """From [..., width] to [tokens, width]."""
     return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 

@@ -1,7 +1,4 @@
-"""ModelOpt's FP8 checkpoints, served with every scale that they hold.
-
-Every engine imports this module, so whatever needs torch is imported inside a hook.
-"""
+"""ModelOpt's FP8 checkpoints, served with every scale that they hold."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,13 +14,20 @@ from sglang_accel_plugins import (
     StoredLinear,
     hookimpl,
 )
-from sglang_accel_plugins.core.requirements import check_16_bits, device_problems, library_problems
-from sglang_accel_plugins.quant.formats.modelopt import config
+from sglang_accel_plugins.core.requirements import (
+    FOR_FP8_ACTIVATIONS,
+    device_problems,
+    library_problems,
+)
+from sglang_accel_plugins.quant import plugin
+from sglang_accel_plugins.quant.formats import modelopt
+from sglang_accel_plugins.quant.formats.base import Tensors, Weights
+
+_FORMATS = plugin.Formats(modelopt.FORMAT)
 
 
 def _checkpoint(settings: Settings) -> Checkpoint:
-    checkpoint = settings.checkpoint
-    if checkpoint is None or checkpoint.method != config.METHOD:
+    if (checkpoint := _FORMATS.own(settings.checkpoint)) is None:
         raise AccelError(
             "The modelopt-fp8 plugin needs a ModelOpt FP8 checkpoint, and this model is not one. "
             "Make one with: sglang-accel quantize MODEL OUT"
@@ -37,49 +41,43 @@ def _checkpoint(settings: Settings) -> Checkpoint:
 
 @hookimpl
 def accel_checkpoint(files: ModelFiles) -> Checkpoint | None:
-    return config.read_checkpoint(files)
+    return _FORMATS.describe(files)
 
 
 @hookimpl
 def accel_wanted(settings: Settings) -> bool:
-    return settings.checkpoint is not None and settings.checkpoint.method == config.METHOD
+    return _FORMATS.own(settings.checkpoint) is not None
 
 
 @hookimpl
 def accel_problems(device: str) -> Iterable[Problem]:
-    yield from library_problems({"triton": ">=3.6"} if device == "cuda" else {})
-    yield from device_problems(device, (8, 9), "an L4, an RTX 40, an H100")
+    yield from library_problems(plugin.TO_MULTIPLY if device == "cuda" else {})
+    yield from device_problems(device, *FOR_FP8_ACTIVATIONS)
 
 
 @hookimpl
 def accel_variants(checkpoint: Checkpoint | None) -> list[str]:
-    serves = checkpoint and checkpoint.method == config.METHOD and not checkpoint.not_served
-    return ["--plugin modelopt-fp8"] if serves else []
+    own = _FORMATS.own(checkpoint)
+    return ["--plugin modelopt-fp8"] if own and not own.not_served else []
 
 
 @hookimpl
 def accel_check(settings: Settings, engine: EngineInfo) -> None:
-    _checkpoint(settings)
-    check_16_bits("The modelopt-fp8 plugin", engine)
-    if engine.deterministic:
-        raise AccelError(
-            "The modelopt-fp8 plugin picks its kernel by batch size, so it cannot serve "
-            "--enable-deterministic-inference."
-        )
+    plugin.check("modelopt-fp8", settings, engine, [modelopt.scheme_of(_checkpoint(settings))])
+
+
+@hookimpl
+def accel_weights(settings: Settings, files: Sequence[str], tensors: Tensors) -> Weights:
+    return _FORMATS.read(settings, files, tensors)
 
 
 @hookimpl
 def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
-    from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
-
-    return Fp8Linear(layer, _checkpoint(settings))
+    return _FORMATS.new_linear(settings, layer)
 
 
 @hookimpl
 def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    details = {"algorithm": _checkpoint(settings).algorithm}
-    if engine.device != "cuda":
-        return details
-    from sglang_accel_plugins.modelopt_fp8.warm_up import warm_up
-
-    return details | warm_up(linears)
+    details = plugin.warm_up("modelopt-fp8", engine, linears)
+    del details["scheme"], details["fp8_prefill"]
+    return {"algorithm": _checkpoint(settings).algorithm, **details}

@@ -1,8 +1,7 @@
-"""The product by packed weights, and the norm before it, as torch operators.
+"""The GEMM by packed weights.
 
-The kernel is chosen inside the operator, so that torch.compile sees one graph for all row counts.
-For that, what passes between the layers of an FP8 prefill always has the type `CARRIER`. With many
-rows it holds `fp8_rows`, and with few the bits of a 16-bit tensor.
+torch.compile needs one type for all token counts. So what passes between the layers of an FP8
+prefill is always `CARRIER`: `fp8_tokens` for many tokens, and the bits of a 16-bit tensor for few.
 """
 
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -12,14 +11,10 @@ import torch
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.norm_act.fp8_tokens import CARRIER
-from sglang_accel_plugins.kernels.wna16.dequantize import scratch_bytes
-from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
-from sglang_accel_plugins.ops.registry import register, register_norm
-from sglang_accel_plugins.quant.prefill import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.ops.registry import register
 from sglang_accel_plugins.tuning.plans import Plan, pick
-
-__all__ = ["PLANS", "Shape", "Wna16Kernel", "new_tile_counters", "scratch_bytes"]
 
 
 class Wna16Kernel(Protocol):
@@ -34,11 +29,11 @@ class Wna16Kernel(Protocol):
         bias: torch.Tensor | None,
         counters: torch.Tensor,
     ) -> torch.Tensor:
-        """With `weight.fp8_scales`, `x` is `fp8_rows`, and so is a gated result."""
+        """If `weight.in_fp8`, `x` is `fp8_tokens`, and so is a gated result."""
 
 
 class Shape(NamedTuple):
-    """What a plan is made for."""
+    """What a plan is made for. Its text names stored plans."""
 
     n: int
     k: int
@@ -52,7 +47,7 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, weight: PackedWeight) -> "Shape":
         sizes = (weight.n, weight.k, weight.packing, weight.bits, weight.group)
-        return cls(*sizes, weight.kind, weight.gated, weight.fp8_scales is not None)
+        return cls(*sizes, weight.kind, weight.gated, weight.in_fp8)
 
     def __str__(self) -> str:
         traits = {self.kind: self.kind != "plain", "gated": self.gated, "prefill": self.in_fp8}
@@ -63,59 +58,45 @@ class Shape(NamedTuple):
 PLANS: dict[Shape, Plan[Wna16Kernel]] = {}  # Filled in warm-up, and never after it.
 
 
-def _product(
+def _gemm(
     x: torch.Tensor,
     words: torch.Tensor,
     affine: torch.Tensor,
     bits: int,
     kind: str,
     gated: bool,
+    fp8_prefill: bool,
     fp8_scales: torch.Tensor | None,
     bias: torch.Tensor | None,
     counters: torch.Tensor,
 ) -> torch.Tensor:
-    in_fp8 = fp8_scales is not None and len(x) > MAX_16_BIT_TOKENS
-    weight = PackedWeight(words, affine, bits, kind, gated, fp8_scales if in_fp8 else None)
-    carried = x.dtype == CARRIER and fp8_scales is not None
+    activations = "fp8" if fp8_prefill and len(x) > MAX_16_BIT_TOKENS else "16-bit"
+    weight = PackedWeight(words, affine, bits, kind, gated, activations, fp8_scales)
+    carried = x.dtype == CARRIER and fp8_prefill
     if x.shape[1] != weight.k or not (carried or x.dtype == affine.dtype):
         raise ValueError(
             f"A layer with {weight.k} inputs of {affine.dtype} got {x.shape[1]} of {x.dtype}."
         )
     if not len(x):
-        return _product_like(x, words, affine, bits, kind, gated, fp8_scales)
+        return _gemm_like(x, words, affine, bits, kind, gated, fp8_prefill)
     x = dense(x)
-    if carried != in_fp8:
-        x = x.view(affine.dtype) if carried else launch.quantize(x)
+    if carried != weight.in_fp8:
+        x = x.view(affine.dtype) if carried else launch.quantize_carried(x)
     bias = None if bias is None else dense(bias.to(affine.dtype))
     out = pick(PLANS[Shape.of(weight)], len(x))(x, weight, bias, counters)
-    return out.view(CARRIER) if gated and fp8_scales is not None else out
+    return out.view(CARRIER) if gated and fp8_prefill else out
 
 
-def _product_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
-    weight = PackedWeight(*rest[:6])
-    dtype = CARRIER if weight.gated and weight.fp8_scales is not None else weight.affine.dtype
+def _gemm_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    weight, fp8_prefill = PackedWeight(*rest[:5]), rest[5]
+    dtype = CARRIER if weight.gated and fp8_prefill else weight.affine.dtype
     return x.new_empty((x.shape[0], weight.result_n), dtype=dtype)
-
-
-def _norm(
-    x: torch.Tensor,
-    residual: torch.Tensor | None,
-    weight: torch.Tensor,
-    epsilon: float,
-    carried: bool,
-) -> list[torch.Tensor]:
-    in_fp8 = carried and len(x) > MAX_16_BIT_TOKENS
-    out, *total = launch.norm(x, residual, weight, epsilon, in_fp8)
-    return [out.view(CARRIER) if carried else out, *total]
 
 
 register(
     "wna16_gemm",
-    "(Tensor x, Tensor words, Tensor affine, int bits, str kind, bool gated, Tensor? fp8_scales, "
-    "Tensor? bias, Tensor counters) -> Tensor",
-    _product,
-    _product_like,
-)
-register_norm(
-    "packed_norm", "bool carried", _norm, lambda x, carried: CARRIER if carried else x.dtype
+    "(Tensor x, Tensor words, Tensor affine, int bits, str kind, bool gated, bool fp8_prefill, "
+    "Tensor? fp8_scales, Tensor? bias, Tensor counters) -> Tensor",
+    _gemm,
+    _gemm_like,
 )

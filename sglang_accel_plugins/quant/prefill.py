@@ -5,10 +5,9 @@ from collections.abc import Collection
 from sglang_accel_plugins.core.requirements import FOR_FP8_ACTIVATIONS, device_problems, has_fp8
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.settings import Option, Settings
 
-MAX_16_BIT_TOKENS = 128
-"""One count for all layers and GPUs, so that tuning does not decide how exact a result is."""
 MAX_BITS = 4
 """FP8 has four significant bits. It would undo what wider weights gain."""
 OPTION = Option(
@@ -40,7 +39,7 @@ def check(settings: Settings, engine: EngineInfo, bits: Collection[int]) -> None
     if all(own > MAX_BITS for own in bits):
         raise AccelError(
             f"{OPTION.flag} fp8 is for weights of at most {MAX_BITS} bits, and this model has "
-            "none. Drop it, or use --torchao-config fp8dq-per_row, which has FP8 products anyway."
+            "none. Drop it, or use --torchao-config fp8dq-per_row, which has FP8 GEMMs anyway."
         )
     if engine.most_tokens is not None and engine.most_tokens <= MAX_16_BIT_TOKENS:
         raise AccelError(

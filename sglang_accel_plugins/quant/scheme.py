@@ -1,45 +1,30 @@
-"""The names that `--torchao-config` takes for this plugin."""
+"""How a layer is quantized, whichever flag or checkpoint asked for it."""
 
 from dataclasses import dataclass
 from typing import Literal
-
-from sglang_accel_plugins import AccelError
 
 
 @dataclass(frozen=True)
 class Scheme:
     name: str
-    values: Literal["int4", "int8", "fp8"]
+    codes: Literal["uint", "int", "fp8"]
+    bits: int
     group: int | None = None
-    """How many inputs share a scale. None is all of them."""
-    rounds_input: bool = False
-    """Whether the input is quantized too, in each call."""
-    per_tensor: bool = False
-    """Whether all rows share their scale."""
-
-    @staticmethod
-    def parse(name: str) -> "Scheme":
-        if name not in SCHEMES:
-            raise AccelError(f"Unknown scheme {name!r}. {HELP}")
-        return SCHEMES[name]
+    """How many consecutive inputs share a scale. None is all of them."""
+    block_rows: int | None = 1
+    """How many consecutive outputs share a scale. None is a whole matrix."""
+    activations: Literal[
+        "16-bit", "static", "per_token", "torchao_per_token", "torchao_per_tensor"
+    ] = "16-bit"
+    """Or how they are quantized to the codes' type. torchao rounds their scales to 16 bits."""
+    quantizer: Literal["hqq", "torchao"] | None = None
+    """What quantizes a 16-bit weight. With None, only a checkpoint can supply the codes."""
+    packing: int = 32
+    """The bits of a word, for weight-only layers."""
 
     @property
-    def bits(self) -> int:
-        return 4 if self.values == "int4" else 8
+    def per_tensor(self) -> bool:
+        return self.activations == "torchao_per_tensor"
 
     def __str__(self) -> str:
         return self.name
-
-
-SCHEMES = {
-    scheme.name: scheme
-    for scheme in (
-        *(Scheme(f"int4wo-{group}", "int4", group) for group in (32, 64, 128, 256)),
-        Scheme("int8wo", "int8"),
-        Scheme("int8dq", "int8", rounds_input=True),
-        Scheme("fp8wo", "fp8"),
-        Scheme("fp8dq-per_tensor", "fp8", rounds_input=True, per_tensor=True),
-        Scheme("fp8dq-per_row", "fp8", rounds_input=True),
-    )
-}
-HELP = f"Valid torchao schemes are {', '.join(SCHEMES)}."

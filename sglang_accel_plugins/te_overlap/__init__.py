@@ -16,12 +16,13 @@ from sglang_accel_plugins import (
     hookimpl,
 )
 from sglang_accel_plugins.core.requirements import device_problems
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.quant import prefill
 from sglang_accel_plugins.te_overlap.install import te_problems
 
 _BACKENDS, _MIN_TOKENS = ("auto", "te", "torch"), 1024
 # A prefill is cut into up to four chunks, and the last may be short. Each has to stay in FP8.
-_MIN_TOKENS_IN_FP8 = 6 * prefill.MAX_16_BIT_TOKENS
+_MIN_TOKENS_IN_FP8 = 6 * MAX_16_BIT_TOKENS
 
 
 @hookimpl

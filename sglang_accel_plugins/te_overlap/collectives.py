@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from sglang_accel_plugins import Overlap, ParallelLinear, ParallelModel
 from sglang_accel_plugins.kernels.layout import dense, pad_rows, round_up
-from sglang_accel_plugins.kernels.w8a8 import reference
+from sglang_accel_plugins.kernels.norm_act import reference
 
 
 class Chunked(Overlap):
@@ -106,10 +106,10 @@ def to_send(layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
     if layer.fp8 is None or x.dtype == reference.FP8:
         return dense(x)
     if not x.is_cuda:
-        return reference.quantize(x, layer.fp8.input_scale)
-    from sglang_accel_plugins.kernels.norm_act import inputs
+        return reference.quantize_static(x, layer.fp8.input_scale)
+    from sglang_accel_plugins.kernels.norm_act import launch
 
-    return inputs.quantize(dense(x), layer.fp8.input_scale)
+    return launch.quantize_static(dense(x), layer.fp8.input_scale)
 
 
 def plain_weight(layer: ParallelLinear) -> torch.Tensor | None:

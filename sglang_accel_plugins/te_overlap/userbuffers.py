@@ -168,8 +168,8 @@ def _rescale(layer: ParallelLinear, product: torch.Tensor) -> torch.Tensor:
     assert layer.fp8 is not None
     scales = layer.fp8.scales
     if layer.fp8.gated_scale is not None:
-        from sglang_accel_plugins.kernels.norm_act import inputs
+        from sglang_accel_plugins.kernels.norm_act import launch
 
-        return inputs.gate(product, scales, layer.fp8.gated_scale)
+        return launch.silu_mul_static(product, scales, layer.fp8.gated_scale)
     product.view(len(product), len(scales), -1).mul_((scales / scales[0])[:, None])
     return product if layer.bias is None else product.add_(layer.bias)

@@ -14,7 +14,7 @@ from sglang_accel_plugins.utils.files import write_json
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-_LARGEST_FILE = 1 << 16
+_MAX_FILE_BYTES = 1 << 16
 Plan = TypeVar("Plan")
 
 
@@ -30,7 +30,7 @@ class TuningCache:
         """`read` makes a plan of what `put` was given, or raises `ValueError`."""
         path = self.folder / f"{shape}.json"
         try:
-            content = reading.parse_json(reading.read_bytes(path, _LARGEST_FILE))
+            content = reading.parse_json(reading.read_bytes(path, _MAX_FILE_BYTES))
             if not isinstance(content, dict):
                 raise ValueError("it is not a JSON object")
             for name, value in (self._key | {"shape": shape}).items():

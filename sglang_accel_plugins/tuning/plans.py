@@ -1,24 +1,24 @@
-"""A plan names one kernel for each range of row counts."""
+"""A plan names one kernel for each range of token counts."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 Kernel = TypeVar("Kernel")
-"""A frozen dataclass of launch settings, with a `name`."""
+"""A frozen dataclass of integer launch settings, with a `name`. Stored plans hold that name and the
+settings in order, so changing either needs a migration."""
 Plan = dict[int, Kernel]
-"""By the most rows that each kernel serves, ascending. The last serves all larger counts too."""
+"""By the largest M that each kernel serves, ascending. The last serves any larger M too."""
 Candidates = Mapping[int, Sequence[Kernel]]
-"""What a plan may name at each row count.
+"""What the tuner tries for each range. Stored plans do not depend on these."""
 
-Stored plans are checked against these. Add kernels freely. Removing one, or changing the row
-counts, needs a migration of users' caches.
-"""
+_NUMBER = re.compile(r"[1-9][0-9]{0,3}")
 
 
 def pick(plan: Plan[Kernel], m: int) -> Kernel:
-    for most, kernel in plan.items():
-        if m <= most:
+    for max_m, kernel in plan.items():
+        if m <= max_m:
             return kernel
     return plan[max(plan)]
 
@@ -29,17 +29,21 @@ def spell(kernel: Any) -> str:
 
 
 def write_plan(plan: Plan[Kernel]) -> dict[str, str]:
-    return {str(m): spell(kernel) for m, kernel in plan.items()}
+    return {str(max_m): spell(kernel) for max_m, kernel in plan.items()}
 
 
-def read_plan(stored: object, candidates: Candidates[Kernel]) -> Plan[Kernel]:
-    """The reverse of `write_plan`. Only a kernel that tuning could have chosen gets through."""
-    if not isinstance(stored, dict):
+def read_plan(stored: object, kinds: Iterable[Any]) -> Plan[Any]:
+    """The reverse of `write_plan`, for kernels of these classes. Raises `ValueError`."""
+    if not isinstance(stored, dict) or not stored:
         raise ValueError("it holds no plan")
-    plan = {}
-    for m, kernels in candidates.items():
-        named = [kernel for kernel in kernels if spell(kernel) == stored.get(str(m))]
-        if not named:
-            raise ValueError(f"it names no usable kernel for {m} rows")
-        plan[m] = named[0]
-    return plan
+    by_name, plan = {kind.name: kind for kind in kinds}, {}
+    for max_m, text in stored.items():
+        name, *settings = str(text).split(" ")
+        if not (
+            name in by_name
+            and len(settings) == len(dataclasses.fields(by_name[name]))
+            and all(map(_NUMBER.fullmatch, (max_m, *settings)))
+        ):
+            raise ValueError(f"it names no known kernel for {max_m!r} tokens")
+        plan[int(max_m)] = by_name[name](*map(int, settings))
+    return dict(sorted(plan.items()))

@@ -9,7 +9,7 @@ import torch
 
 
 def copies_to_outgrow_cache(size_bytes: int) -> int:
-    """How many copies of an operand to take turns with, so that none is still in the L2 cache."""
+    """How many copies of an operand to cycle through, so that none is still in the L2 cache."""
     cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     return int(min(48, max(2, -(-2 * cache // size_bytes))))
 

@@ -1,87 +1,104 @@
-"""Give every shape of a model a proven plan, before the server is ready."""
+"""Find the fastest right kernels for one shape, and validate plans for it."""
 
 import functools
-import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Sequence
 from statistics import median
-from typing import Any, Generic
-
-import torch
-from tqdm import tqdm
+from typing import Generic
 
 from sglang_accel_plugins.errors import AccelError, explain
-from sglang_accel_plugins.tuning.cache import TuningCache
-from sglang_accel_plugins.tuning.plans import Candidates, Kernel, Plan, read_plan, spell, write_plan
+from sglang_accel_plugins.tuning.plans import Candidates, Kernel, Plan, pick, read_plan, spell
 from sglang_accel_plugins.tuning.timing import GraphTimer
-from sglang_accel_plugins.utils import environment
-from sglang_accel_plugins.utils.versions import installed_versions
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = timedelta(hours=1)  # A rank that fails ends the whole engine anyway.
+_ANY_M = 1 << 31
 
 
 class NotAtThisSize(Exception):
-    """A library has no kernel for these sizes, though it may have one for others."""
+    """A library has no kernel for this M, so the operator uses its fallback there."""
 
 
 class Tuner(ABC, Generic[Kernel]):
-    """Random input for the layers of one shape, and the right answer."""
+    """A subclass has random activations for its shape, and the right result."""
 
-    rows_elsewhere = 0
-    """Up to so many rows, another plan serves."""
+    kinds: Sequence[type[Kernel]]
+    """The kernel classes that a stored plan may name."""
+    min_m = 1
+    """Another plan serves fewer tokens."""
 
-    def __init__(self, name: str, file: str, candidates: Candidates[Kernel]) -> None:
-        self.name, self.file, self.candidates = name, file, candidates
-        self.shipped: Plan[Kernel] | None = None
-        """The plan to try if the cache has none."""
+    def __init__(
+        self, name: str, file: str, table_key: str, candidates: Candidates[Kernel]
+    ) -> None:
+        """The shape's names in the report, in the cache and in the shipped tables."""
+        self.name, self.file, self.table_key = name, file, table_key
+        self.candidates = candidates
         self._failed: set[Kernel] = set()
 
     @abstractmethod
+    def fits(self, kernel: Kernel, m: int) -> bool:
+        """Whether it is safe to launch with up to `m` tokens."""
+
+    @abstractmethod
     def is_right(self, kernel: Kernel, m: int) -> bool:
-        """Run it once."""
+        """Run it once, and compare the result with the reference."""
 
     @abstractmethod
     def calls(self, kernel: Kernel, m: int) -> Sequence[Callable[[], object]]:
-        """What to time: the product by enough weights to outgrow the GPU's cache."""
+        """What to time: the GEMM by enough copies of the weight to outgrow the L2 cache."""
 
     @abstractmethod
     def adopt(self, plan: Plan[Kernel]) -> None:
-        """Make it the plan that serves."""
+        """Make it the plan that the operator uses."""
 
-    def worth_trying(self, kernel: Kernel, m: int) -> bool:
+    def worth_timing(self, kernel: Kernel, m: int) -> bool:
         return True
 
+    @functools.cached_property
+    def _timer(self) -> GraphTimer:
+        return GraphTimer()
+
+    def times(self, kernel: Kernel, m: int, repeats: int) -> list[float]:
+        return self._timer.samples(self.calls(kernel, m), repeats)
+
+    def read(self, stored: object) -> Plan[Kernel]:
+        """A stored plan whose kernels fit the shape. Raises `ValueError`."""
+        plan = read_plan(stored, self.kinds)
+        for m in (*plan, _ANY_M):
+            if not self.fits(kernel := pick(plan, m), m):
+                raise ValueError(f"{spell(kernel)!r} does not fit {self.name} at {m} tokens")
+        return plan
+
     def validate(self, plan: Plan[Kernel]) -> bool:
-        """Run the plan at both ends of each range, which compiles all that it can ever need."""
-        ends = zip((self.rows_elsewhere, *plan), plan.items(), strict=False)
-        tries = [(kernel, m) for below, (most, kernel) in ends for m in (below + 1, most)]
-        return all(self.passes(*each) is not False for each in tries)
+        """Run the plan on both sides of each edge, which also compiles all that it can need.
+
+        The candidates' edges count too, since kernels compile differently between those.
+        """
+        edges = {self.min_m - 1, *self.candidates, *plan}
+        sizes = sorted({m for edge in edges for m in (edge, edge + 1)})
+        return all(
+            self.passes(pick(plan, m), m) is not False
+            for m in sizes
+            if self.min_m <= m <= max(edges)
+        )
 
     def tune(self) -> Plan[Kernel]:
-        timer = GraphTimer()
-
-        def times(kernel: Kernel, m: int, repeats: int) -> list[float]:
-            return timer.samples(self.calls(kernel, m), repeats)
-
         plan = {}
         for m, kernels in self.candidates.items():
-            right = [k for k in kernels if self.worth_trying(k, m) and self.passes(k, m)]
-            if not right:
+            worthy = [k for k in kernels if self.fits(k, m) and self.worth_timing(k, m)]
+            if not (right := [kernel for kernel in worthy if self.passes(kernel, m)]):
                 raise AccelError(
-                    f"No kernel multiplies {self.name} correctly at {m} rows. "
+                    f"No kernel multiplies {self.name} correctly at {m} tokens. "
                     "The warnings above say why."
                 )
             # Other work on the GPU only ever adds time, and must not knock a kernel out.
-            finalists = sorted(right, key=lambda kernel: min(times(kernel, m, 2)))[:3]
-            plan[m] = min(finalists, key=lambda kernel: median(times(kernel, m, 9)))
+            finalists = sorted(right, key=lambda kernel: min(self.times(kernel, m, 2)))[:3]
+            plan[m] = min(finalists, key=lambda kernel: median(self.times(kernel, m, 9)))
         return plan
 
     def passes(self, kernel: Kernel, m: int) -> bool | None:
-        """None after `NotAtThisSize`, where the product has a stand-in."""
+        """Whether the kernel is right, or None after `NotAtThisSize`. One failure bars it."""
         if kernel in self._failed:
             return False
         try:
@@ -95,62 +112,3 @@ class Tuner(ABC, Generic[Kernel]):
         self._failed.add(kernel)
         logger.warning("Not using %r for %s: %s", spell(kernel), self.name, fault)
         return False
-
-
-def warm_up(
-    plugin: str, libraries: Iterable[str], tuners: Sequence[Callable[[], Tuner[Any]]]
-) -> dict[str, Any]:
-    """Take each plan from the cache, else a shipped one, else tune. Returns keys for the report.
-
-    All ranks use one plan for a shape. Benches are made one at a time, since each holds a large
-    input.
-    """
-    gpu, versions = torch.cuda.get_device_name(), installed_versions(*libraries)
-    cache = TuningCache(environment.cache_dir() / plugin, gpu, versions)
-    plans, stored = {}, []
-    for new_tuner in tqdm(tuners, desc="Preparing kernels", delay=2):
-        tuner = new_tuner()
-        key = f"{plugin}/{cache.folder.name}/{tuner.file}"
-        chosen, is_own = _decided_once(key, functools.partial(_choose, tuner, cache))
-        plan = read_plan(chosen["plan"], tuner.candidates)
-        if not is_own and not tuner.validate(plan):
-            raise AccelError(f"Another rank's kernels for {tuner.name} are wrong on this GPU.")
-        if chosen["tuned"]:  # By every rank, since nodes may not share their cache.
-            stored.append(cache.put(tuner.file, chosen["plan"]))
-        tuner.adopt(plan)
-        plans[tuner.name] = plan
-        del tuner
-    torch.cuda.empty_cache()
-    return {
-        "kernel": "+".join(sorted({k.name for plan in plans.values() for k in plan.values()})),
-        "shapes": len(plans),
-        "tuned": len(stored),
-        "stored": sum(stored),
-        "cache": str(cache.folder),
-        "kernels": {name: write_plan(plan) for name, plan in plans.items()},
-    }
-
-
-def _choose(tuner: Tuner[Any], cache: TuningCache) -> dict[str, Any]:
-    read = functools.partial(read_plan, candidates=tuner.candidates)
-    plan = None if environment.retune() else cache.get(tuner.file, read) or tuner.shipped
-    if plan is not None and tuner.validate(plan):
-        return {"plan": write_plan(plan), "tuned": False}
-    if not tuner.validate(plan := tuner.tune()):
-        raise AccelError(f"The kernels for {tuner.name} are wrong at other row counts.")
-    return {"plan": write_plan(plan), "tuned": True}
-
-
-def _decided_once(key: str, decide: Callable[[], Any]) -> tuple[Any, bool]:
-    """The answer of the first rank that gets here, and whether that was this one.
-
-    Ranks with different plans would allocate differently, which NCCL's symmetric memory forbids.
-    They talk through the store, so they need not have the same shapes.
-    """
-    if (world := torch.distributed.group.WORLD) is None:
-        return decide(), True
-    store, key = world.get_group_store(), f"sglang_accel/plans/{key}"
-    if is_first := store.add(f"{key}/ranks", 1) == 1:
-        store.set(key, json.dumps(decide()))
-    store.wait([key], _PATIENCE)
-    return json.loads(store.get(key)), is_first

@@ -69,6 +69,8 @@ def loaded(host, folders):
 
 def assert_near(weights, right, error):
     for name, expected in right.items():
+        if "deepstack_merger_list" in name:  # Qwen3.5 has none, so SGLang's stay uninitialized.
+            continue
         own = weights[name][tuple(map(slice, expected.shape))]  # Without our padding.
         assert ((own - expected).norm(dim=-1) <= error * expected.norm(dim=-1)).all(), name
 

@@ -36,6 +36,7 @@ DAMAGES = [
     ("fp8", EXCLUDED, poisoned, f"{EXCLUDED} holds NaN"),
     ("fp8", NORM, poisoned, f"{NORM} holds NaN"),
     ("fp8", f"{DOWN}_scale", None, f"has no {DOWN}_scale"),
+    ("fp8", DOWN, torch.Tensor.half, f"has {DOWN}_scale, but that weight is"),
     ("fp8", f"{V_PROJ}.input_scale", None, f"has no {V_PROJ}.input_scale"),
     ("fp8", f"{V_PROJ}.v_scale", None, f"but no {V_PROJ}.v_scale"),
     ("fp8", f"{V_PROJ}.v_scale", torch.zeros_like, f"{V_PROJ}.v_scale is 0.0"),
@@ -149,6 +150,7 @@ def test_updates_that_would_mix_two_models(old_host, pairs, new):
     part = tensors_file(second, new() / "part", NORM, DOWN)
     first_fp8, second_fp8, _ = pairs["fp8"]
     codes = tensors_file(second_fp8, new() / "codes", DOWN)
+    scale = tensors_file(second_fp8, new() / "scale", f"{DOWN}_scale")
     with_scale = tensors_file(second_fp8, new() / "both", DOWN, f"{DOWN}_scale")
     near, far = (
         tensors_file(first_fp8, new() / "kv", f"{V_PROJ}.v_scale", change=factor.mul)
@@ -157,7 +159,7 @@ def test_updates_that_would_mix_two_models(old_host, pairs, new):
     found = old_host.load(
         {
             "16-bit": (first, INT8, [*refused, part]),
-            "fp8": (first_fp8, [], [codes, near, far, with_scale]),
+            "fp8": (first_fp8, [], [codes, scale, near, far, with_scale]),
             "second fp8": (second_fp8, [], []),
             "random": (first, [*INT8, "--load-format", "dummy"], [compiled, first]),
         }
@@ -171,11 +173,12 @@ def test_updates_that_would_mix_two_models(old_host, pairs, new):
         assert_refused(plain, update, cause)
     assert differing(partial, plain) == {NORM, DOWN}  # From tensors, a part is enough.
 
-    alone, near, far, together = found["fp8"]["updates"]
+    alone, scale_alone, near, far, together = found["fp8"]["updates"]
     # CUDA graphs hold the KV cache's scales as numbers, so they never change.
     assert (near["answer"][0], near["kv_scales"]) == (True, found["fp8"]["kv_scales"])
     assert_refused(found["fp8"], far, "where the FP8 cache keeps")
     assert_refused(found["fp8"], alone, f"has no {DOWN}_scale")
+    assert_refused(found["fp8"], scale_alone, f"in one call with {DOWN}")
     assert differing(together, found["fp8"]) == {DOWN}
     assert torch.equal(together["weights"][DOWN], found["second fp8"]["weights"][DOWN])
 

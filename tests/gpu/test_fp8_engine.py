@@ -61,7 +61,7 @@ def test_with_torch_compile(new_host, trained, tmp_path, algorithm):
     settings = {"enable_torch_compile": True, "torch_compile_max_bs": 16}
     log = check(new_host, trained, tmp_path, algorithm, {"TORCH_LOGS": "graph_code"}, **settings)
     assert "torch.ops.sglang_accel.w8a8_gemm" in log
-    assert ("torch.ops.sglang_accel.fp8_norm" in log) == (algorithm == fp8.STATIC)
+    assert ("torch.ops.sglang_accel.rms_norm" in log) == (algorithm == fp8.STATIC)
 
 
 def with_tiny_values(model):

@@ -4,15 +4,16 @@ import pytest
 import torch
 import triton
 
-from sglang_accel_plugins.kernels.norm_act import inputs
+from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.w8a8 import reference
 from sglang_accel_plugins.kernels.w8a8.gemm import Dequantize, Gated, ScaledMm, SplitK
-from sglang_accel_plugins.modelopt_fp8.warm_up import sample_call, warm_up
-from sglang_accel_plugins.ops.w8a8_candidates import PLANS, Shape
+from sglang_accel_plugins.ops.w8a8 import PLANS, Shape
+from sglang_accel_plugins.quant.layers.warm_up import sample_call
 from sglang_accel_plugins.tuning.plans import pick
 from sglang_accel_plugins.utils import environment
 from tests.support import fp8
 from tests.support.fp8_layers import INPUT_SCALE, loaded_linear
+from tests.support.layers import warm_up
 
 pytestmark = pytest.mark.gpu
 both_types = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -41,9 +42,9 @@ def assert_rounded(out, exact, adding=0.0):
 def rounded_input(x, algorithm):
     """As the kernels round it, which `test_quantize` checks: FP8 values, and their scale."""
     if algorithm == fp8.PER_TOKEN:
-        return inputs.quantize_rows(x)
+        return launch.quantize_per_token(x)
     scale = torch.full((1,), INPUT_SCALE, device="cuda")
-    return (inputs.quantize(x, scale), scale) if algorithm == fp8.STATIC else (x, None)
+    return (launch.quantize_static(x, scale), scale) if algorithm == fp8.STATIC else (x, None)
 
 
 def exact_input(x, algorithm):
@@ -51,7 +52,7 @@ def exact_input(x, algorithm):
     return codes.double() * (1 if scale is None else scale.view(-1, 1))
 
 
-def assert_product(out, x, algorithm, weight, kernel, bias=0):
+def assert_gemm(out, x, algorithm, weight, kernel, bias=0):
     if kernel == Dequantize():
         weight = weight.float().to(x.dtype).double()
     x = exact_input(x, algorithm)
@@ -65,8 +66,8 @@ def assert_product(out, x, algorithm, weight, kernel, bias=0):
 def test_quantize(dtype, width):
     x, scale = with_outliers(5, width, dtype), torch.full((1,), INPUT_SCALE, device="cuda")
     x[2] = 0
-    assert_rounded(inputs.quantize(x, scale), (x.double() / scale).clamp(-448, 448))
-    codes, scales = inputs.quantize_rows(x)
+    assert_rounded(launch.quantize_static(x, scale), (x.double() / scale).clamp(-448, 448))
+    codes, scales = launch.quantize_per_token(x)
     largest = x.abs().amax(1).float() / 448
     torch.testing.assert_close(scales, largest, rtol=1e-6, atol=1e-29)
     assert_rounded(codes, x.double() / scales[:, None])
@@ -80,7 +81,7 @@ def test_norm(dtype, width):
     for addend in (None, residual):
         total = x.double() + (0 if addend is None else addend)
         exact = torch.nn.functional.rms_norm(total, (width,), weight.double(), 0.1) / scale
-        codes, *sums = inputs.norm(x, addend, weight, 0.1, scale)
+        codes, *sums = launch.rms_norm(x, addend, weight, 0.1, static_scale=scale)
         assert_rounded(codes, exact.clamp(-448, 448))
     assert torch.equal(sums[0], x + residual)
 
@@ -88,7 +89,7 @@ def test_norm(dtype, width):
 @both_types
 @pytest.mark.parametrize("algorithm", fp8.ALGORITHMS)
 @pytest.mark.parametrize("shape", [(1216, (272, 48, 48)), (200, (50, 30))], ids=["even", "odd"])
-def test_every_kind_of_product(dtype, algorithm, shape):
+def test_every_kind_of_gemm(dtype, algorithm, shape):
     linear, weight = loaded_linear(algorithm, *shape, dtype, "cuda")
     bias = torch.randn(len(weight), device="cuda", dtype=dtype)
     kernels = [ScaledMm(), Dequantize(), SplitK(16, 64, 64, 4, 4, 1), SplitK(32, 128, 64, 4, 3, 3)]
@@ -96,8 +97,8 @@ def test_every_kind_of_product(dtype, algorithm, shape):
     for rows in (1, 37):
         x = with_outliers(rows, shape[0], dtype)
         call = reference.Gemm(*rounded_input(x, algorithm), linear.weight, bias, dtype)
-        for kernel in (kernel for kernel in kernels if kernel.fits(call)):
-            assert_product(kernel(call, linear.counters), x, algorithm, weight, kernel, bias)
+        for kernel in (kernel for kernel in kernels if kernel.fits(call, rows)):
+            assert_gemm(kernel(call, linear.counters), x, algorithm, weight, kernel, bias)
             ran.add(kernel)
     assert len(ran) == (3 if shape[0] == 1216 else 1 if algorithm == fp8.BLOCKS else 2)
     assert not linear.counters.any()
@@ -124,11 +125,11 @@ def test_each_fp8_value_is_widened_exactly(dtype):
     ],
     ids=str,
 )
-def test_gated_product(kernel, rows):
+def test_gated_gemm(kernel, rows):
     linear, weight = loaded_linear(fp8.STATIC, 1216, (400, 400), torch.float16, "cuda")
     x, scale = with_outliers(rows, 1216, torch.float16), torch.full((1,), 0.01, device="cuda")
     call = reference.Gemm(*rounded_input(x, fp8.STATIC), linear.weight, None, x.dtype, scale)
-    if not kernel.fits(call):
+    if not kernel.fits(call, rows):
         pytest.skip("this GPU cannot run the kernel")
     gate, up = (exact_input(x, fp8.STATIC) @ weight.T).chunk(2, 1)
     exact = (torch.nn.functional.silu(gate) * up / scale).clamp(-448, 448)
@@ -142,11 +143,11 @@ def test_warm_layer_compiles_nothing_and_replays(algorithm, monkeypatch):
     assert [warm_up([linear])["tuned"] for _ in range(2)] == [1, 0]
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: compiled.append(1))
-    plan = PLANS[Shape.of(sample_call(linear, 1))]
+    plan = PLANS[Shape.of(sample_call(linear, None, 1))]
 
     def check(out, x):
         kernel = pick(plan, len(x))
-        assert_product(out, x, algorithm, weight, kernel)
+        assert_gemm(out, x, algorithm, weight, kernel)
 
     for rows in (1, 2, 16, 17, 48, 100, 255, 512, 513, 3000):
         x = with_outliers(rows, 1025, torch.bfloat16)[:, 1:]  # Strided, and not aligned.
@@ -185,14 +186,14 @@ def test_shards_come_dense_for_many_rows():
     x, bias = with_outliers(777, 1024, torch.float16), with_outliers(1, 768, torch.float16)[0]
     shards = linear.apply_shards(x, bias)
     assert [shard.stride() for shard in shards] == [(512, 1), (128, 1), (128, 1)]
-    assert_product(torch.cat(shards, dim=1), x, fp8.STATIC, weight, ScaledMm(), bias)
+    assert_gemm(torch.cat(shards, dim=1), x, fp8.STATIC, weight, ScaledMm(), bias)
     assert linear.apply_shards(x[:32], bias) is None
 
 
 def test_sizes_that_cublas_has_no_kernel_for(monkeypatch):
     """With a scale for each row, it lacks some for this layer."""
     linear, weight = loaded_linear(fp8.PER_TOKEN, 14336, (4096,), torch.bfloat16, "cuda")
-    monkeypatch.setitem(PLANS, Shape.of(sample_call(linear, 1)), {1: ScaledMm()})
+    monkeypatch.setitem(PLANS, Shape.of(sample_call(linear, None, 1)), {1: ScaledMm()})
     bias = with_outliers(1, 4096, torch.bfloat16)[0]
     for rows in (1, 2, 16, 33, 64, 128, 256):
         x = with_outliers(rows, 14336, torch.bfloat16)

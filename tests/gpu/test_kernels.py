@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 
-from sglang_accel_plugins.kernels.wna16 import dequantize as unpack
-from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
+from sglang_accel_plugins.kernels.split_k import new_tile_counters
+from sglang_accel_plugins.kernels.wna16 import dequantize as dequantizing
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
-from sglang_accel_plugins.ops.wna16_candidates import DEQUANTIZE, ROWS
-from sglang_accel_plugins.quant.prefill import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.ops.wna16_candidates import DEQUANTIZE, EDGES
 from tests.support.every_kernel import check_every_kernel, offered, on_hopper, ours
 from tests.support.layers import mlp, packed_linear
 
@@ -36,7 +36,7 @@ def test_every_format(packing, bits, dtype):
     ],
     ids=str,
 )
-def test_gated_products(scheme, inner, dtype):
+def test_gated_gemms(scheme, inner, dtype):
     gate_up, down = mlp(scheme, 1216, inner, dtype, "cuda")
     assert gate_up.fuse_gate(down)
     assert check_every_kernel(gate_up.weight, (1, 3, 16, 31, 33, 130, 561, 777)) >= {
@@ -63,8 +63,8 @@ def test_odd_shapes_and_groups(scheme, outputs, inputs):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_unpacking_in_slabs_gives_the_exact_weights(dtype, monkeypatch):
-    monkeypatch.setattr(unpack, "SCRATCH_LIMIT", 1 << 20)
+def test_dequantizing_in_slabs_gives_the_exact_weights(dtype, monkeypatch):
+    monkeypatch.setattr(dequantizing, "SCRATCH_LIMIT", 1 << 20)
     weight = packed_linear("gemlite-4-64", 1104, 1024, dtype, "cuda")[0].weight
     identity = torch.eye(1024, dtype=dtype, device="cuda")
     bias = torch.randn(1104, dtype=dtype, device="cuda")
@@ -73,7 +73,7 @@ def test_unpacking_in_slabs_gives_the_exact_weights(dtype, monkeypatch):
         assert torch.equal(kernel(identity * 0, weight, bias, None), bias.expand(1024, -1))
 
 
-def test_shared_tiles_add_up_the_same_every_time():
+def test_split_k_adds_up_the_same_every_time():
     weight = packed_linear("gemlite-4-64", 4096, 4096, torch.bfloat16, "cuda")[0].weight
     kernel = max(offered(weight)[16], key=lambda kernel: getattr(kernel, "split_k", 0))
     x, counters = (
@@ -109,6 +109,6 @@ def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
 def test_tiles_that_end_past_the_last_row(in_fp8):
     """They move up, and repeat rows."""
     weight = packed_linear("gemlite-4-64", 512, 1024, torch.bfloat16, "cuda", in_fp8)[0].weight
-    counts = [edge + step for edge in ROWS[1:] for step in (-1, 1)]
+    counts = [edge + step for edge in EDGES[1:] for step in (-1, 1)]
     counts = [rows for rows in counts if rows > MAX_16_BIT_TOKENS or not in_fp8]
     assert check_every_kernel(weight, counts) >= ours("unpack")

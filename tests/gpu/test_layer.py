@@ -6,10 +6,9 @@ import pytest
 import torch
 import triton
 
-from sglang_accel_plugins.gemlite.warm_up import warm_up
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.ops.wna16 import PLANS
-from tests.support.layers import packed_linear, relative_error
+from tests.support.layers import packed_linear, relative_error, warm_up
 
 pytestmark = pytest.mark.gpu
 EPS = torch.finfo(torch.float16).eps

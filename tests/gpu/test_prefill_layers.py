@@ -6,13 +6,19 @@ import triton
 from torch.nn import functional
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
-from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
+from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
-from sglang_accel_plugins.torchao.warm_up import warm_up
 from sglang_accel_plugins.tuning.plans import spell
 from sglang_accel_plugins.utils import environment
 from tests.support.every_kernel import check_every_kernel, offered, ours
-from tests.support.layers import mlp, packed_linear, relative_error, torchao_linear, with_outliers
+from tests.support.layers import (
+    mlp,
+    packed_linear,
+    relative_error,
+    torchao_linear,
+    warm_up,
+    with_outliers,
+)
 
 pytestmark = pytest.mark.gpu
 both_types = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -37,7 +43,7 @@ def test_every_kernel_on_odd_shapes(scheme, hidden, inner, dtype, gated):
 
 
 @pytest.mark.parametrize("scheme", ["gemlite-8-4-64", "gemlite-16-2-32"])
-def test_other_formats_are_unpacked(scheme):
+def test_other_formats_are_dequantized(scheme):
     linear, _ = packed_linear(scheme, 208, 640, torch.bfloat16, "cuda", True)
     assert check_every_kernel(linear.weight, (129, 2050)) == {"unpack"}
 
@@ -51,7 +57,7 @@ def test_every_kernel_rounds_each_weight_as_the_reference_does(make, scheme, dty
     linear, weight = make(scheme, 256, 512, dtype, "cuda", True)
     weight[7], weight[9, 100] = 0, 3
     linear.load(0, weight)
-    identity = launch.quantize(torch.eye(512, dtype=dtype, device="cuda") * 448)
+    identity = launch.quantize_carried(torch.eye(512, dtype=dtype, device="cuda") * 448)
     expected = (dequantize(linear.weight).float() * 448).to(dtype)
     for kernel in offered(linear.weight)[512]:
         out = kernel(identity, linear.weight, None, new_tile_counters("cuda"))
@@ -60,7 +66,7 @@ def test_every_kernel_rounds_each_weight_as_the_reference_does(make, scheme, dty
 
 @both_types
 @pytest.mark.parametrize(("rows", "width"), [(1, 32), (200, 3584), (700, 18944)])
-def test_steps_between_products(rows, width, dtype):
+def test_kernels_between_gemms(rows, width, dtype):
     x, residual, both = (with_outliers(rows, n * width, dtype) for n in (1, 1, 2))
     x[1:2] = residual[1:2] = both[1:2] = 0
     weight, total = with_outliers(1, width, dtype)[0], x.double() + residual.double()
@@ -74,14 +80,14 @@ def test_steps_between_products(rows, width, dtype):
             out, best = fp8_tokens.values(out), fp8_tokens.rounded(exact)
         assert relative_error(out, exact) < 1.01 * relative_error(best, exact)
 
-    check(launch.quantize(x), x.double())
+    check(launch.quantize_carried(x), x.double())
     for in_fp8 in (False, True):
-        check(*launch.norm(x, None, weight, 1e-5, in_fp8), normed(x))
-        out, summed = launch.norm(x, residual, weight, 1e-5, in_fp8)
+        check(*launch.rms_norm(x, None, weight, 1e-5, in_fp8), normed(x))
+        out, summed = launch.rms_norm(x, residual, weight, 1e-5, in_fp8)
         check(out, normed(total))
         assert torch.equal(summed, total.to(dtype))
         gate, up = both.double().unflatten(1, (-1, 2)).unbind(-1)
-        check(launch.gate(both, in_fp8), functional.silu(gate) * up)
+        check(launch.silu_mul(both, in_fp8), functional.silu(gate) * up)
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])

@@ -14,7 +14,7 @@ SAVE_PLANS = """
     from sglang.srt.managers.scheduler import Scheduler
 
     def get_init_info(scheduler, original=Scheduler.get_init_info):
-        from sglang_accel_plugins.products.packed import PLANS
+        from sglang_accel_plugins.ops.wna16 import PLANS
 
         with open(os.path.join(os.environ["PLANS"], f"{os.getpid()}.json"), "w") as file:
             json.dump({str(shape): repr(plan) for shape, plan in PLANS.items()}, file)

@@ -61,7 +61,7 @@ def test_with_cuda_graphs(old_host, trained, scheme):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "operator"), [("int8wo", "wna16_gemm"), ("int8dq", "dynamic_product")]
+    ("scheme", "operator"), [("int8wo", "wna16_gemm"), ("int8dq", "w8a8_gemm")]
 )
 def test_with_torch_compile(new_host, trained, scheme, operator):
     log = check_on_load(new_host, trained, scheme, {"TORCH_LOGS": "graph_code"}, **COMPILE)

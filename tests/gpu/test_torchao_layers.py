@@ -5,15 +5,15 @@ import torch
 import triton
 from torch.nn import functional
 
+from sglang_accel_plugins.kernels.norm_act.launch import quantize_as_torchao
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
-from sglang_accel_plugins.quant.matrix import CODE_TYPES, quantize
-from sglang_accel_plugins.quant.scheme import SCHEMES
-from sglang_accel_plugins.torchao.operators import round_input
-from sglang_accel_plugins.torchao.warm_up import warm_up
+from sglang_accel_plugins.quant.algorithms.on_load import quantize
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.matrix import CODE_TYPES
 from sglang_accel_plugins.utils import environment
 from tests.support import schemes
 from tests.support.every_kernel import check_every_kernel, offered, ours
-from tests.support.layers import relative_error, torchao_linear, with_outliers
+from tests.support.layers import relative_error, torchao_linear, warm_up, with_outliers
 
 pytestmark = pytest.mark.gpu
 both_types = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -62,18 +62,18 @@ def test_inputs_are_rounded_as_torchao_rounds_them(scheme, dtype):
     for rows, width in [(1, 100), (5, 3584), (700, 14336)]:
         x = with_outliers(rows, width, dtype)
         x[1:2] = 0
-        codes, scale = round_input(x, CODE_TYPES[scheme.values], scheme.per_tensor)
+        codes, scale = quantize_as_torchao(x, CODE_TYPES[scheme.codes], scheme.per_tensor)
         theirs = quantize(x, scheme)
-        assert torch.equal(scale, theirs.scale[:, 0])
+        assert torch.equal(scale, theirs.scales[:, 0])
         assert torch.equal(codes.float(), theirs.codes.float())
 
 
 def test_one_row_that_overflows_spoils_no_other():
     x = with_outliers(4, 256)
     x[0] = 0
-    clean, _ = round_input(x, CODE_TYPES["fp8"], per_tensor=True)
+    clean, _ = quantize_as_torchao(x, CODE_TYPES["fp8"], per_tensor=True)
     x[0, :2] = torch.tensor([torch.nan, torch.inf])
-    assert torch.equal(round_input(x, clean.dtype, True)[0].float()[1:], clean.float()[1:])
+    assert torch.equal(quantize_as_torchao(x, clean.dtype, True)[0].float()[1:], clean.float()[1:])
 
 
 def test_large_equal_weights_that_overflow_torchaos_solver():
@@ -123,14 +123,14 @@ def test_warm_layer_matches_torchao_and_compiles_nothing(scheme, monkeypatch):
 def test_dynamic_layer_of_an_odd_shape_in_float16(scheme):
     linear, weight = torchao_linear(scheme, 50, 200, torch.float16, "cuda")
     warm_up([linear])
-    matrix = quantize(weight, SCHEMES[scheme]).decode()
+    matrix = quantize(weight, SCHEMES[scheme]).dequantize()
     for rows in (1, 37, 1100):
         x = with_outliers(rows, 200, torch.float16)
-        expected = quantize(x, SCHEMES[scheme]).decode() @ matrix.T
+        expected = quantize(x, SCHEMES[scheme]).dequantize() @ matrix.T
         assert relative_error(linear.apply(x, None), expected) < 1e-3
 
 
-def test_chain_of_products_gives_the_same_every_time():
+def test_chain_of_gemms_gives_the_same_every_time():
     """Each kernel starts while the one before it runs, and programs share tiles."""
     linear, _ = torchao_linear("int4wo-64", 2048, 2048, torch.bfloat16, "cuda")
     warm_up([linear])

@@ -3,10 +3,9 @@
 import torch
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
-from sglang_accel_plugins.kernels.wna16.gemlite import gemlite_candidates
-from sglang_accel_plugins.kernels.wna16.mma import new_tile_counters
+from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import reference_gemm
-from sglang_accel_plugins.ops.wna16_candidates import candidates, fitting
+from sglang_accel_plugins.ops.wna16_candidates import candidates
 from sglang_accel_plugins.tuning.plans import pick, spell
 from tests.support.layers import relative_error
 
@@ -21,25 +20,22 @@ def ours(*always):
 
 
 def offered(weight):
-    own = candidates(weight, on_hopper())
-    if weight.kind != "plain":
-        return own
-    return {rows: own[rows] + fitting(gemlite_candidates(rows), weight, rows) for rows in own}
+    return candidates(weight, on_hopper(), with_gemlite=True)
 
 
 def check_every_kernel(weight, row_counts, kernels=None):
     """Returns the kinds of kernel that ran."""
     dtype, counters, ran = weight.affine.dtype, new_tile_counters("cuda"), set()
-    in_fp8 = weight.fp8_scales is not None
+    in_fp8 = weight.in_fp8
     for rows in row_counts:
         x = given = torch.randn(rows, weight.k, dtype=dtype, device="cuda")
         x[:, 5] *= 50
         bias = torch.randn(weight.n, dtype=dtype, device="cuda") if rows % 2 else None
         if in_fp8:
-            given = launch.quantize(x)
+            given = launch.quantize_carried(x)
             x = fp8_tokens.values(given)
         expected = reference_gemm(x, weight, bias)
-        # A gated result is the product of two sums. In FP8, they have fast accumulation.
+        # A gated result multiplies two sums. In FP8, they have fast accumulation.
         limit = (1 + weight.gated) * (torch.finfo(dtype).eps + 0.002 * in_fp8)
         if in_fp8 and weight.gated:
             limit += relative_error(fp8_tokens.rounded(expected), expected)

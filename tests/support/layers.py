@@ -2,11 +2,11 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_accel_plugins import LinearLayer
-from sglang_accel_plugins.gemlite.linear import GemliteLinear
-from sglang_accel_plugins.gemlite.scheme import Scheme
-from sglang_accel_plugins.quant.formats.torchao.tensors import regroup
-from sglang_accel_plugins.quant.layers.base import new_linear
-from sglang_accel_plugins.quant.scheme import SCHEMES
+from sglang_accel_plugins.gemlite.scheme import parse
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.formats.torchao.tensors import read as read_tensors
+from sglang_accel_plugins.quant.layers import warm_up as preparing
+from sglang_accel_plugins.quant.layers.select import new_linear
 from tests.support import models
 
 
@@ -15,9 +15,13 @@ def packed_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu", fp
     torch.manual_seed(0)
     weight = torch.randn(outputs, inputs, dtype=dtype, device=device) / inputs**0.5
     described = LinearLayer("layer", inputs, (outputs,), dtype, torch.device(device))
-    linear = GemliteLinear(described, Scheme.parse(scheme), fp8_prefill)
+    linear = new_linear(described, parse(scheme), fp8_prefill)
     linear.load(0, weight)
     return linear, weight
+
+
+def warm_up(linears):
+    return preparing.warm_up("tests", linears, with_gemlite=linears[0].scheme.quantizer == "hqq")
 
 
 def relative_error(actual, expected):
@@ -51,6 +55,6 @@ def decoded_int4_checkpoint(folder):
     """One of tests/int4-checkpoints as a model. tests/unit holds its weights to torchao's."""
     file = str(folder / "model.safetensors")
     model = models.llama(hidden_size=64, intermediate_size=128, num_hidden_layers=1)
-    weights = regroup([file], load_file(file).items())
+    weights = read_tensors([file], load_file(file).items())
     model.load_state_dict({n: w if torch.is_tensor(w) else w.decode() for n, w in weights})
     return model.requires_grad_(False)

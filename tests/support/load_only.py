@@ -26,7 +26,12 @@ def decoded(implementation):
     from sglang_accel_plugins.kernels.wna16 import reference
 
     if hasattr(implementation, "parts"):
-        return torch.cat([decoded(part) for part in implementation.parts.values()])
+        layer = implementation._layer
+        values = torch.zeros(layer.outputs, layer.inputs)
+        for start, part in implementation.parts.items():
+            outputs = part.layer.outputs
+            values[start : start + outputs] = decoded(part)[:outputs, : layer.inputs]
+        return values
     weight = implementation.weight
     if isinstance(weight, reference.PackedWeight):
         values = reference.dequantize(weight).T
@@ -42,7 +47,7 @@ def weights_of(model):
         method = getattr(module, "quant_method", None)
         if hasattr(method, "implementation"):
             values = decoded(method.implementation)
-            for start, shard in getattr(method, "unquantized", {}).items():
+            for start, shard in method.unquantized.items():
                 values[start : start + len(shard)] = shard
             weights[f"{name}.weight"] = values
     for name, module in model.named_modules():

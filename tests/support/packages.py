@@ -3,6 +3,7 @@
 from pathlib import Path
 
 SCALER = Path(__file__).with_name("scaler.py").read_text()
+NIBBLES = Path(__file__).with_name("nibbles.py").read_text()
 WITHOUT_CUDA = Path(__file__).with_name("without_cuda.py").read_text()
 CLASHING = """
 from sglang_accel_plugins import Option, hookimpl

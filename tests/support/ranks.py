@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from sglang_accel_plugins import Checkpoint, LinearLayer, ParallelLinear, ParallelModel
-from sglang_accel_plugins.kernels.w8a8.reference import FP8
-from sglang_accel_plugins.quant.layers.w8a8 import Fp8Linear
+from sglang_accel_plugins.quant.formats.modelopt import scheme_of
+from sglang_accel_plugins.quant.layers.w8a8 import W8a8Linear
 from tests.support import one_gpu
 
 HIDDEN, INNER = 256, 128
@@ -79,9 +79,9 @@ def _block(described, kind, rank):
 
 
 def _fp8_block(described):
-    linears = [Fp8Linear(layer, Checkpoint("modelopt", "FP8")) for layer in described]
+    linears = [W8a8Linear(layer, scheme_of(Checkpoint("modelopt", "FP8"))) for layer in described]
     for layer, linear in zip(described, linears, strict=True):
-        linear.load(0, (64 * torch.randn(linear.weight.codes.shape)).clamp(-448, 448).to(FP8))
+        linear.weight.codes.copy_((64 * torch.randn(linear.weight.codes.shape)).clamp(-448, 448))
         for scales in linear.weight.scales.split(
             [n // linear.weight.row_group for n in layer.shards]
         ):
@@ -89,7 +89,7 @@ def _fp8_block(described):
         linear.input_scale.fill_(0.02)
     assert linears[2].fuse_gate(linears[3])
     if described[0].device.type == "cuda":
-        from sglang_accel_plugins.modelopt_fp8.warm_up import warm_up
+        from tests.support.layers import warm_up
 
         warm_up(linears)
     return [

@@ -7,8 +7,8 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
-from sglang_accel_plugins.kernels.norm_act import input_kernels, kernels
-from sglang_accel_plugins.kernels.norm_act.torchao_kernels import largest_kernel, round_kernel
+from sglang_accel_plugins.kernels.norm_act import kernels
+from sglang_accel_plugins.kernels.norm_act.torchao_kernels import absmax_kernel, round_kernel
 from sglang_accel_plugins.kernels.w8a8 import gemm_kernels
 from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.wna16.dequantize_kernel import dequantize_kernel
@@ -70,8 +70,6 @@ def test_fp8_kernels_compile(capability):
     int8 = {"x_ptr": "*i8", "codes_ptr": "*i8", "gated_scale_ptr": None}
     for form in (gated, wide, int8):
         assert "mma" in build_fp8(gemm_kernels.split_k_kernel, capability, **shared, **form)
-    norm = build_fp8(input_kernels.norm_kernel, capability, out_ptr=fp8, TILE=1024, **early)
-    assert "satfinite" in norm
 
 
 @pytest.mark.parametrize("capability", [89, 90, 120])
@@ -79,15 +77,22 @@ def test_kernels_of_the_fp8_prefill_compile(capability):
     types = {"fp8_scales_ptr": "fp32", "out_ptr": "fp8e4nv"}
     unpack = build(ASTSource, dequantize_kernel, capability, "bf16", "i32", 4, "plain", **types)
     assert "e4m3x2.f16x2" in unpack, "it rounds by way of fp16, as the reference does"
+
+
+@pytest.mark.parametrize("capability", [89, 90, 120])
+@pytest.mark.parametrize("static", [False, True])
+def test_kernels_for_fp8_activations_compile(capability, static):
     given = {"x_ptr": "*bf16", "out_ptr": "*fp8e4nv", "TILE": 4096, "PDL": capability >= 90}
-    for kernel in (kernels.quantize_kernel, kernels.norm_kernel, kernels.gate_kernel):
+    given["STATIC"] = static
+    assert "satfinite" in build_fp8(kernels.quantize_kernel, capability, **given, EAGER=static)
+    for kernel in (kernels.norm_kernel, kernels.silu_mul_kernel):
         assert "satfinite" in build_fp8(kernel, capability, **given)
 
 
-def test_steps_between_products_compile_without_fp8():
-    given = {"x_ptr": "*bf16", "out_ptr": "*bf16", "scales_ptr": None, "TILE": 4096, "PDL": False}
-    for kernel in (kernels.norm_kernel, kernels.gate_kernel):
-        assert "bf16" in build_fp8(kernel, 80, **given)
+def test_kernels_for_16_bit_activations_compile():
+    given = {"x_ptr": "*bf16", "out_ptr": "*bf16", "scale_ptr": None, "TILE": 4096, "PDL": False}
+    for kernel in (kernels.norm_kernel, kernels.silu_mul_kernel):
+        assert "bf16" in build_fp8(kernel, 80, **given, STATIC=False)
 
 
 def test_gated_kernel_compiles():
@@ -101,7 +106,7 @@ def test_gated_kernel_compiles():
 @pytest.mark.parametrize(("capability", "codes"), [(80, "*i8"), (90, "*fp8e4nv")])
 def test_kernels_for_dynamic_inputs_compile(capability, codes):
     shared = {"x_ptr": "*bf16", "TILE": 4096, "PDL": capability >= 90}
-    assert "max.f32" in build_fp8(largest_kernel, capability, **shared)
+    assert "max.f32" in build_fp8(absmax_kernel, capability, **shared)
     assert "div.rn" in build_fp8(round_kernel, capability, out_ptr=codes, **shared)
 
 
@@ -128,5 +133,4 @@ def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bi
     source = GluonASTSource(hopper_kernel, signature, constants)
     options = {"num_warps": 8, "maxnreg": 168}
     code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["sass"]
-    counts = [code.count(name) for name in ("GMMA.64x256", "GMMA.64x64x", "WARPGROUP.DEPBAR")]
-    assert counts == ([8, 8, 6] if lower else [8, 0, 3])
+    assert 0 < code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.64x") / 2

@@ -136,7 +136,7 @@ def test_switch_that_is_off_is_not_given():
 def test_plugin_that_takes_no_layer_is_an_error():
     active = ActivePlugins(Manager([GEMLITE]).select(Settings(("gemlite",))), Settings(), ENGINE)
     assert active.offer(LinearLayer("conv", 4, (64,), torch.float32, torch.device("cpu"))) is None
-    with pytest.raises(AccelError, match=r"no layer of this model \(narrower than one group\)"):
+    with pytest.raises(AccelError, match=r"no layer of this model \(fewer than 32 inputs\)"):
         active.check_each_took_some(LinearLayer)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from sglang_accel_plugins import ParallelLinear, ParallelModel, StaticFp8
 from sglang_accel_plugins.kernels.layout import pad_rows
-from sglang_accel_plugins.kernels.w8a8.reference import FP8
+from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.te_overlap import buckets
 from sglang_accel_plugins.te_overlap.collectives import Chunked
 from sglang_accel_plugins.te_overlap.plan import Plan, fastest

@@ -1,12 +1,12 @@
-"""Quantizing, packing and the reference product."""
+"""Quantizing, packing and the reference GEMM."""
 
 import itertools
 
 import pytest
 import torch
 
-from sglang_accel_plugins.gemlite import linear as gemlite_linear
 from sglang_accel_plugins.kernels.wna16 import reference as packed
+from sglang_accel_plugins.quant.algorithms import on_load
 from tests.support import reference
 from tests.support.layers import packed_linear, relative_error
 
@@ -54,7 +54,7 @@ def test_odd_widths_are_right_and_reported(scheme, outputs, inputs, note):
 
 
 def test_slabs_land_in_their_own_columns(monkeypatch):
-    monkeypatch.setattr(gemlite_linear, "_SLAB", 7 * 64)
+    monkeypatch.setitem(on_load._SLABS, "hqq", 7 * 64)
     monkeypatch.setattr(packed, "_REFERENCE_SLAB", 5 * 64)
     linear, weight = packed_linear("gemlite-8-64", 32, 64)
     assert relative_error(linear.apply(torch.eye(64), None), weight.T) < 0.01

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens
-from sglang_accel_plugins.kernels.w8a8.reference import quantize_rows
+from sglang_accel_plugins.kernels.norm_act.reference import quantize_per_token
 from sglang_accel_plugins.kernels.wna16 import reference
 from sglang_accel_plugins.ops.checks import is_close
 from tests.support.layers import mlp, packed_linear, relative_error, torchao_linear
@@ -68,7 +68,7 @@ def test_codes_and_scales_share_one_tensor():
 def test_start_up_check_tells_rounding_from_a_fault():
     exact = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
     carrier = torch.zeros_like(exact, dtype=fp8_tokens.CARRIER)
-    for part, values in zip(fp8_tokens.parts(carrier), quantize_rows(exact), strict=True):
+    for part, values in zip(fp8_tokens.parts(carrier), quantize_per_token(exact), strict=True):
         part.copy_(values)
     assert is_close(carrier, exact)
     assert not is_close(carrier, exact * 1.05)

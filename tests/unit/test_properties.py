@@ -12,18 +12,20 @@ from hypothesis import strategies as st
 from sglang_accel_plugins import AccelError, Checkpoint, ModelFiles
 from sglang_accel_plugins.cli import inspect
 from sglang_accel_plugins.core import manager
-from sglang_accel_plugins.gemlite.scheme import Scheme
+from sglang_accel_plugins.gemlite.scheme import parse
 from sglang_accel_plugins.host import config_file
 from sglang_accel_plugins.kernels.wna16 import reference
-from sglang_accel_plugins.quant import scheme as torchao_scheme
-from sglang_accel_plugins.quant.formats.modelopt import config as modelopt
+from sglang_accel_plugins.quant.formats import modelopt
 from sglang_accel_plugins.quant.formats.torchao import config as torchao
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES as TORCHAO_SCHEMES
 from sglang_accel_plugins.settings import read_settings
+from sglang_accel_plugins.torchao import parse as parse_torchao
 from tests.support.schemes import INT4_CHECKPOINTS
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PACKINGS, BITS = st.sampled_from([8, 16, 32]), st.sampled_from([2, 4, 8])
-SCHEMES = st.builds(Scheme, PACKINGS, BITS, st.none() | st.integers(5, 20).map(lambda n: 1 << n))
+GROUPS = st.none() | st.integers(5, 20).map(lambda n: 1 << n)
+SCHEMES = st.builds("gemlite-{}-{}-{}".format, PACKINGS, BITS, GROUPS)
 WORDS = st.from_regex(
     "quant_algo|quantization|quant_method|kv_cache_scheme|exclude_modules|producer|group_size|"
     "type|num_bits|FP8|modelopt|torchao|_type|_data|FqnToConfig|fqn_to_config|PerRow",
@@ -65,23 +67,23 @@ def test_packing_loses_nothing(packing, bits, width, groups, seed):
 @SEEDED
 @given(SCHEMES, st.randoms())
 def test_scheme_names_come_back_in_any_letter_case(scheme, chance):
-    typed = "".join(chance.choice([c.lower(), c.upper()]) for c in str(scheme))
+    typed = "".join(chance.choice([c.lower(), c.upper()]) for c in scheme)
     read = read_settings({"torchao_config": typed}, manager.installed().options)
-    assert Scheme.parse(read.get("torchao_config")) == scheme
+    assert str(parse(read.get("torchao_config"))) == scheme
 
 
 @SEEDED
 @given(
-    SCHEMES.map(str) | st.sampled_from(list(torchao_scheme.SCHEMES)),
+    SCHEMES | st.sampled_from(list(TORCHAO_SCHEMES)),
     st.integers(0, 20),
     st.integers(0, 2),
     st.text("-0123456789٤ \n_N", max_size=2),
 )
 def test_a_changed_name_is_refused_or_means_what_it_says(name, place, dropped, typed):
     name = name[:place] + typed + name[place + dropped :]
-    for kind in (Scheme, torchao_scheme.Scheme):
+    for read in (parse, parse_torchao):
         try:
-            spelt = str(kind.parse(name))
+            spelt = str(read(name))
         except AccelError:
             continue
         assert spelt in (name, name.replace("gemlite-", "gemlite-32-"))
@@ -105,7 +107,7 @@ def test_any_damage_to_a_config_gives_a_description_or_a_clear_error(good, data)
     files = ModelFiles(str(INT4_CHECKPOINTS), known={"config.json": config})
     try:
         # The readers themselves, since the manager would set aside one that crashes.
-        for read in (modelopt.read_checkpoint, torchao.read_checkpoint):
+        for read in (modelopt.describe, torchao.describe):
             assert isinstance(read(files), Checkpoint | None)
         json.dumps(inspect.examine(files), allow_nan=False)
     except AccelError as error:
@@ -128,7 +130,7 @@ def test_how_a_config_is_saved_does_not_matter(algorithm, excluded, encoding, ca
     text = json.dumps({case("quantization"): block}, indent=indent, ensure_ascii=False)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "hf_quant_config.json").write_text(f"\n{text}\n\n", encoding, newline="\r\n")
-        checkpoint = modelopt.read_checkpoint(ModelFiles(folder))
+        checkpoint = modelopt.describe(ModelFiles(folder))
     assert (checkpoint.algorithm, checkpoint.excluded) == (algorithm, tuple(excluded))
 
 

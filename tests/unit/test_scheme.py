@@ -3,7 +3,7 @@ import torch
 
 from sglang_accel_plugins import AccelError, EngineInfo, Settings
 from sglang_accel_plugins.core import manager, requirements
-from sglang_accel_plugins.gemlite.scheme import Scheme
+from sglang_accel_plugins.gemlite.scheme import parse
 
 
 @pytest.mark.parametrize(
@@ -18,8 +18,9 @@ from sglang_accel_plugins.gemlite.scheme import Scheme
     ],
 )
 def test_names(name, fields):
-    assert Scheme.parse(name) == Scheme(*fields)
-    assert Scheme.parse(str(Scheme(*fields))) == Scheme(*fields)
+    scheme = parse(name)
+    assert (scheme.packing, scheme.bits, scheme.group) == fields
+    assert parse(str(scheme)) == scheme
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_names(name, fields):
 )
 def test_bad_names_list_the_valid_ones(tail):
     with pytest.raises(AccelError, match="packing 8, 16 or 32; bits 2, 4 or 8"):
-        Scheme.parse("gemlite" + tail)
+        parse("gemlite" + tail)
 
 
 @pytest.mark.parametrize(

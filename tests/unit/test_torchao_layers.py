@@ -5,8 +5,10 @@ import torch
 from torch._inductor import config as inductor
 
 from sglang_accel_plugins import AccelError
-from sglang_accel_plugins.quant.layers import base as module
-from sglang_accel_plugins.quant.scheme import SCHEMES, Scheme
+from sglang_accel_plugins.quant.algorithms import on_load
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.layers import wna16
+from sglang_accel_plugins.torchao import parse
 from tests.support import schemes
 from tests.support.layers import relative_error, torchao_linear
 
@@ -14,17 +16,17 @@ every_scheme = pytest.mark.parametrize("scheme", schemes.ALL)
 
 
 def test_the_spellings_are_those_of_old_sglang():
-    assert [str(Scheme.parse(name)) for name in schemes.ALL] == list(SCHEMES)
+    assert [str(parse(name)) for name in schemes.ALL] == list(SCHEMES)
 
 
 @pytest.mark.parametrize("name", ["int4wo", "int4wo-48", "fp8dq", "fp8dq-per_col", "int8wo "])
 def test_unknown_scheme_lists_the_valid_ones(name):
     with pytest.raises(AccelError, match=f"Unknown scheme '{name}'. .*int4wo-32.*fp8dq-per_row"):
-        Scheme.parse(name)
+        parse(name)
 
 
 @every_scheme
-def test_product_is_that_of_torchao(scheme):
+def test_gemm_is_that_of_torchao(scheme):
     linear, weight = torchao_linear(scheme, 48, 512)
     x, bias = torch.randn(2, 5, 512), torch.randn(48)
     x[..., 7] *= 30
@@ -72,8 +74,8 @@ def test_rows_of_zeros_give_zeros(scheme):
 def test_slabs_change_nothing(scheme, monkeypatch):
     x = torch.randn(3, 64)
     whole = torchao_linear(scheme, 32, 64)[0].apply(x, None)
-    monkeypatch.setattr(module, "_QUANTIZING_SLAB", 7 * 64)
-    monkeypatch.setattr(module, "_PACKING_SLAB", 3 * 64)
+    monkeypatch.setitem(on_load._SLABS, "torchao", 7 * 64)
+    monkeypatch.setattr(wna16, "_PACKING_SLAB", 3 * 64)
     assert torch.equal(torchao_linear(scheme, 32, 64)[0].apply(x, None), whole)
 
 

@@ -13,8 +13,9 @@ from torchao.quantization.quantize_.workflows import (
 )
 
 from sglang_accel_plugins import AccelError, Checkpoint, LinearLayer, StoredMatrix
-from sglang_accel_plugins.quant.formats.torchao.tensors import regroup
-from sglang_accel_plugins.quant.layers.checkpoint import SavedLinear
+from sglang_accel_plugins.quant.formats.torchao.config import scheme_for
+from sglang_accel_plugins.quant.formats.torchao.tensors import read as read_tensors
+from sglang_accel_plugins.quant.layers.checkpoint import CheckpointLinear
 from tests.support import schemes
 from tests.support.layers import relative_error
 
@@ -42,7 +43,7 @@ def read(tmp_path):
         tensors, metadata = flatten_tensor_state_dict({name: tensor})
         damage(tensors, metadata)
         save_file(tensors, tmp_path / "model.safetensors", metadata)
-        [(found, weight)] = regroup([str(tmp_path / "model.safetensors")], tensors.items())
+        [(found, weight)] = read_tensors([str(tmp_path / "model.safetensors")], tensors.items())
         assert found == name
         return weight
 
@@ -52,7 +53,7 @@ def read(tmp_path):
 def int4_weight(packing):
     file = str(schemes.INT4_CHECKPOINTS / packing / "model.safetensors")
     known = load_file(schemes.INT4_CHECKPOINTS / packing / "down_proj.known")
-    return dict(regroup([file], reversed(load_file(file).items())))[DOWN], known
+    return dict(read_tensors([file], reversed(load_file(file).items())))[DOWN], known
 
 
 def test_tiles_hold_what_torchaos_kernel_reads_in_them():
@@ -137,11 +138,12 @@ def test_quantized_parameter_that_is_no_weight(read):
 
 def test_pickles_are_not_opened():
     with pytest.raises(AccelError, match="its weights are pickled"):
-        list(regroup(["pytorch_model.bin"], iter(pytest.fail, None)))
+        list(read_tensors(["pytorch_model.bin"], iter(pytest.fail, None)))
 
 
 def layer_of(inputs, *shards, name="mlp.gate_up_proj", checkpoint=None):
-    return SavedLinear(LinearLayer(name, inputs, shards, torch.float32, WEIGHT.device), checkpoint)
+    layer = LinearLayer(name, inputs, shards, torch.float32, WEIGHT.device)
+    return CheckpointLinear(layer, lambda shard: scheme_for(checkpoint, shard))
 
 
 def give(linear, weight, first_output, rows, first_column=0):
@@ -149,7 +151,7 @@ def give(linear, weight, first_output, rows, first_column=0):
     linear.load_encoded(StoredMatrix("a", weight.shape, outputs, rows, first_column), weight)
 
 
-def test_fused_shards_are_one_product_and_updates_land_in_place(read):
+def test_fused_shards_are_one_gemm_and_updates_land_in_place(read):
     linear, rows, x = layer_of(64, 8, 8), torch.arange(8), torch.randn(3, 64)
     give(linear, read(int8()), 8, rows)
     give(linear, read(int8(TENSOR)), 0, rows + 8)

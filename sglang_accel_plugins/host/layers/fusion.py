@@ -4,15 +4,13 @@ The plugin may then pass values on in FP8. That is right only where nothing else
 is done only in the decoder layers whose code we know.
 """
 
-from collections import Counter
 from typing import Any
 
 import torch
 from sglang.srt.layers.layernorm import RMSNorm
 
 from sglang_accel_plugins.host.layers.method import PluginMethod
-from sglang_accel_plugins.host.layers.stored import StoredMethod
-from sglang_accel_plugins.layer_types import LinearImplementation, Norm
+from sglang_accel_plugins.layer_types import LinearImplementation, Norm, StoredLinear
 
 # A decoder layer's class, its attention's and its MLP's.
 _KNOWN_LAYERS = {
@@ -20,6 +18,7 @@ _KNOWN_LAYERS = {
     ("qwen2.Qwen2DecoderLayer", "qwen2.Qwen2Attention", "qwen2.Qwen2MLP"),
     ("qwen3.Qwen3DecoderLayer", "qwen3.Qwen3Attention", "qwen2.Qwen2MLP"),
 }
+# These do nothing with the result of qkv_proj but split it.
 _ONLY_SPLIT_QKV = ("llama.LlamaAttention", "qwen2.Qwen2Attention")
 # With these, the host moves a norm's result between ranks on its way into the layer.
 _SWITCHES = ("enable_dp_attention", "enable_layernorm_sp", "enable_attn_tp_input_scattered")
@@ -27,7 +26,7 @@ _SIZES = ("attn_dp_size", "attn_cp_size")
 
 
 class FusedNorm(RMSNorm):  # type: ignore[misc]
-    """What one of the host's norms becomes. Others hold the object, so it changes its class."""
+    """What one of the host's norms becomes. Other modules refer to it, so it changes class."""
 
     fused: Norm
 
@@ -44,14 +43,12 @@ class FusedNorm(RMSNorm):  # type: ignore[misc]
         return self.fused(x, residual, self.weight, self.variance_epsilon)
 
 
-def fuse(model: torch.nn.Module, resolved: Any) -> dict[str, int]:
-    """Returns how many norms and activations were taken over."""
+def fuse(model: torch.nn.Module, resolved: Any) -> None:
     norms_are_local = not (
         any(getattr(resolved, switch, False) for switch in _SWITCHES)
         or any((getattr(resolved, size, 1) or 1) > 1 for size in _SIZES)
         or resolved.moe_dense_tp_size
     )
-    counts = Counter(fused_norms=0, fused_activations=0)
     layer: Any
     for layer in list(model.modules()):
         parts = (layer, getattr(layer, "self_attn", None), getattr(layer, "mlp", None))
@@ -60,14 +57,12 @@ def fuse(model: torch.nn.Module, resolved: Any) -> dict[str, int]:
         qkv = _implementation(layer.self_attn.qkv_proj)
         gate_up, down = map(_implementation, (layer.mlp.gate_up_proj, layer.mlp.down_proj))
         if norms_are_local:
-            counts["fused_norms"] += _fuse_norm(layer.input_layernorm, qkv)
-            counts["fused_norms"] += _fuse_norm(layer.post_attention_layernorm, gate_up)
-            if qkv and _class_name(layer.self_attn) in _ONLY_SPLIT_QKV:
-                layer.self_attn.qkv_proj.quant_method.is_only_split = True
+            _fuse_norm(layer.input_layernorm, qkv)
+            _fuse_norm(layer.post_attention_layernorm, gate_up)
+            if isinstance(qkv, StoredLinear) and _class_name(layer.self_attn) in _ONLY_SPLIT_QKV:
+                layer.self_attn.qkv_proj.quant_method.returns_shards = True
         if gate_up and down and gate_up.fuse_gate(down):
             layer.mlp.act_fn = torch.nn.Identity()
-            counts["fused_activations"] += 1
-    return dict(counts)
 
 
 def _class_name(part: object) -> str:
@@ -76,9 +71,8 @@ def _class_name(part: object) -> str:
 
 def _implementation(linear: Any) -> LinearImplementation | None:
     method = linear.quant_method
-    if isinstance(method, StoredMethod):
-        return None if method.unquantized else method.implementation
-    return method.implementation if isinstance(method, PluginMethod) else None
+    is_whole = isinstance(method, PluginMethod) and not method.unquantized
+    return method.implementation if is_whole else None
 
 
 def norm_variant(norm: Any) -> str | None:
@@ -92,9 +86,8 @@ def norm_variant(norm: Any) -> str | None:
     return None
 
 
-def _fuse_norm(norm: Any, linear: LinearImplementation | None) -> bool:
+def _fuse_norm(norm: Any, linear: LinearImplementation | None) -> None:
     plain = type(norm) is RMSNorm and norm.has_weight and not norm_variant(norm)
     fused = linear.fuse_norm() if plain and linear else None
     if fused is not None:
         norm.__class__, norm.fused = FusedNorm, fused
-    return fused is not None

@@ -78,7 +78,7 @@ def ignores_own_keys_and_values(model: torch.nn.Module, name: str) -> bool:
 
 
 def other_weights(model: torch.nn.Module) -> Iterator[str]:
-    """A reason for each matrix product in the model that is not a linear layer of the host."""
+    """A reason for each GEMM in the model that is not a linear layer of the host."""
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, seams.EXPERTS.get()):
             yield "MoE experts stay 16-bit"

@@ -5,23 +5,47 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
+from torch.nn import functional
 
-from sglang_accel_plugins.layer_types import LinearImplementation, LinearLayer
+from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.layer_types import (
+    LinearImplementation,
+    LinearLayer,
+    StaticFp8,
+    StoredLinear,
+)
 
 Offer = Callable[[LinearLayer], LinearImplementation | None]
 
 
+class _Shards(tuple[torch.Tensor, ...]):
+    """In place of a fused result that the model does nothing with but split."""
+
+    def split(self, sizes: list[int], dim: int) -> "_Shards":
+        if (sizes, dim) != ([shard.shape[-1] for shard in self], -1):
+            raise ValueError(f"The model splits a fused layer into {sizes}, not into its shards.")
+        return self
+
+
 class PluginMethod(LinearMethodBase):  # type: ignore[misc]
-    """Offers its layer to the plugins as soon as the shape is known, before any weight exists.
+    """Leaves its layer an empty `weight`, and has a plugin's implementation compute it.
 
     Not a subclass of the host's unquantized method: fused paths of the host test for that class
     and then use `layer.weight` themselves.
     """
 
-    implementation: LinearImplementation
+    implementation: Any
+    """A `LinearImplementation`."""
 
-    def __init__(self, name: str, host_method: Any, offer: Offer) -> None:
-        self._name, self._host_method, self._offer = name, host_method, offer
+    def __init__(self, name: str, offer: Offer | None = None, fp8_config: Any = None) -> None:
+        """Without an `offer`, the layer is a quantized checkpoint's, and gets a `StoredLinear`."""
+        self._name, self._offer = name, offer
+        self._weight_type = torch.float8_e4m3fn if fp8_config else None
+        if fp8_config:  # GLM and DeepSeek read it from the method of any FP8 layer.
+            self.quant_config = fp8_config
+        self.unquantized: dict[int, torch.Tensor] = {}
+        """The shards that a quantized checkpoint has in 16 bits, by their first outputs."""
+        self.returns_shards = False
 
     def create_weights(
         self,
@@ -33,27 +57,38 @@ class PluginMethod(LinearMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        shards = tuple(output_partition_sizes)
-        nothing = torch.empty(0, dtype=params_dtype)
-        described = LinearLayer(
-            self._name, input_size_per_partition, shards, params_dtype, nothing.device
-        )
-        implementation = self._offer(described)
-        if implementation is None:
-            layer.quant_method = self._host_method
-            sizes = (input_size_per_partition, output_partition_sizes, input_size, output_size)
-            self._host_method.create_weights(layer, *sizes, params_dtype, **attributes)
-            return
-        self.described, self.implementation = described, implementation
         # Loaders find the layer by this parameter. It is empty, so that host code that would use
         # its values fails, and does not compute with something that is not the weight.
-        layer.weight = torch.nn.Parameter(nothing, requires_grad=False)
+        nothing = torch.empty(0, dtype=self._weight_type or params_dtype)
+        layer.weight = self.placeholder = torch.nn.Parameter(nothing, requires_grad=False)
         vars(layer.weight).update(attributes, input_dim=1, output_dim=0)
+        sizes = (input_size_per_partition, tuple(output_partition_sizes))
+        self.described = LinearLayer(self._name, *sizes, params_dtype, nothing.device)
+        if self._offer:  # At once, since a model's constructor may use a weight that stays.
+            self.implementation = self._offer(self.described)
+            if self.implementation is None:
+                self.hand_back(layer)
 
     def hand_back(self, layer: Any) -> None:
-        """Make it one of the host's layers again, before it has any weights."""
-        layer.quant_method = self._host_method
-        layer.weight.data = layer.weight.new_empty((self.described.outputs, self.described.inputs))
+        """Make it an ordinary 16-bit layer of the host, with the shards that have come."""
+        layer.quant_method, own = seams.PLAIN_METHOD.get()(), self.described
+        layer.weight.data = layer.weight.new_zeros((own.outputs, own.inputs), dtype=own.dtype)
+        for start, shard in self.unquantized.items():
+            layer.weight.data[start : start + len(shard)] = shard
+        self.unquantized.clear()
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return self.implementation.apply(x, bias)
+    def static_fp8(self) -> StaticFp8 | None:
+        linear = self.implementation
+        is_whole = isinstance(linear, StoredLinear) and not self.unquantized
+        return linear.static_fp8() if is_whole else None
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        shards = self.implementation.apply_shards(x, bias) if self.returns_shards else None
+        return self.apply_whole(layer, x, bias) if shards is None else _Shards(shards)
+
+    def apply_whole(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out: torch.Tensor = self.implementation.apply(x, bias)
+        for start, shard in self.unquantized.items():
+            part = slice(start, start + len(shard))
+            out[..., part] = functional.linear(x, shard, None if bias is None else bias[part])
+        return out

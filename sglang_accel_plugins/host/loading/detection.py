@@ -32,9 +32,12 @@ def served_checkpoint(model_config: Any) -> Checkpoint | None:
     return getattr(model_config, "_accel_checkpoint", None)
 
 
-def is_encoded(checkpoint: Checkpoint | None) -> bool:
-    """Whether the host is told that the model is a 16-bit one. Else it is plain FP8 to the host."""
-    return checkpoint is not None and checkpoint.needs_plugin and checkpoint.method != "modelopt"
+def builds_as_fp8(checkpoint: Checkpoint | None) -> bool:
+    """For a checkpoint that a plugin serves: whether the host is told that it is plain FP8.
+
+    The host can then serve the FP8 layers that plugins cannot. Any other is 16-bit to the host.
+    """
+    return checkpoint is not None and checkpoint.method == "modelopt"
 
 
 def _new_model_config(
@@ -54,7 +57,7 @@ def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any
         model_config._accel_checkpoint = _to_serve(server_args, model_config, hosts_reading)
     if not (served := served_checkpoint(model_config)):
         return hosts_reading()
-    if is_encoded(served):
+    if not builds_as_fp8(served):
         model_config.quantization = None
         for config in (model_config.hf_config, model_config.hf_text_config):
             vars(config).pop("quantization_config", None)
@@ -76,17 +79,19 @@ def _to_serve(
         )
         flags.change_settings(server_args, settings)
     checkpoint = settings.checkpoint
-    if checkpoint is None or not (checkpoint.needs_plugin or checkpoint.method == "modelopt"):
+    if checkpoint is None:
         return None
     if checkpoint.not_served and checkpoint.needs_plugin:
         raise AccelError(
             f"Cannot serve this {checkpoint.method} checkpoint: {checkpoint.not_served}."
         )
-    return None if checkpoint.not_served else checkpoint
+    plugins = manager.installed().select(settings, early=True)
+    has_plugin = any(plugin.implements("accel_stored_linear") for plugin in plugins)
+    return checkpoint if has_plugin and not checkpoint.not_served else None
 
 
 def _files(model_config: Any, hosts_reading: Callable[[], Any]) -> ModelFiles:
-    """Every engine comes this way, so the Hub is asked for no more than the host asks for.
+    """Engines without plugins call this too, so it asks the Hub for no more than the host does.
 
     The exceptions are where the host could miss ModelOpt's file: on another revision, and beside a
     config.json that names ModelOpt.
@@ -119,9 +124,9 @@ def _describe(settings: Settings, files: ModelFiles, asked: str | None) -> Check
         if asked == "modelopt" and "modelopt-fp8" not in settings.no_plugins:
             logger.warning("This is no ModelOpt checkpoint, so it is left to SGLang's own code.")
         return None
-    checkpoint = found[1]
-    fitting = (None, checkpoint.method, None if is_encoded(checkpoint) else _HOSTS_NAME)
+    checkpoint, as_fp8 = found[1], builds_as_fp8(found[1])
+    fitting = (None, checkpoint.method, _HOSTS_NAME if as_fp8 else None)
     if not checkpoint.not_served and asked not in fitting:
-        why_not = f"--quantization asks for {asked}"
-        return replace(checkpoint, not_served=why_not, needs_plugin=is_encoded(checkpoint))
+        why_not, needs_plugin = f"--quantization asks for {asked}", checkpoint.needs_plugin
+        return replace(checkpoint, not_served=why_not, needs_plugin=needs_plugin and not as_fp8)
     return checkpoint

@@ -1,6 +1,6 @@
 """The host's ModelOpt configuration, with the layers that a plugin serves taken out of it.
 
-All else stays with the host's own methods: excluded layers, MoE experts and the like.
+Everything else stays with the host's own methods: excluded layers, MoE experts and the like.
 """
 
 import re
@@ -14,8 +14,8 @@ from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import seams
-from sglang_accel_plugins.host.layers import linear as layers
-from sglang_accel_plugins.host.layers.stored import StoredMethod
+from sglang_accel_plugins.host.layers import linear
+from sglang_accel_plugins.host.layers.method import PluginMethod
 from sglang_accel_plugins.host.loading import detection
 
 _WRAPPERS = re.compile(r"^((model|language_model|backbone)\.)+")
@@ -59,25 +59,27 @@ class SharedConfig(ModelOptFp8Config):  # type: ignore[misc]
         """GPT-J's and the Granite hybrid's loaders ask every config for this."""
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        linear = isinstance(layer, seams.LINEAR.get() | seams.HEAD.get())
-        kept = layers.kind_to_leave_quantized(layer, prefix)
+        is_linear = isinstance(layer, seams.LINEAR.get() | seams.HEAD.get())
+        kept = linear.kind_to_leave_quantized(layer, prefix)
         if isinstance(layer, seams.EXPERTS.get()) and layer.with_bias:
             raise AccelError(
                 f"{prefix} has experts with biases, which SGLang cannot load from a ModelOpt "
                 "checkpoint. Serve the original one."
             )
         if kept and any(_covers(pattern, prefix) for pattern in self.exclude_modules):
-            return seams.PLAIN_METHOD.get()() if linear else None
+            return seams.PLAIN_METHOD.get()() if is_linear else None
         try:
             method = super().get_quant_method(layer, prefix)
         except ValueError:
-            if not linear or kept:
+            if not is_linear or kept:
                 raise
-            return StoredMethod(self)  # The exclusions name only some of its shards.
+            return PluginMethod(
+                prefix, fp8_config=self
+            )  # The exclusions name only some of its shards.
         if method is None or type(method) is seams.PLAIN_METHOD.get():
             return method
-        if linear and not kept:
-            return StoredMethod(self)
+        if is_linear and not kept:
+            return PluginMethod(prefix, fp8_config=self)
         if kept and self._algorithm != "FP8":
             raise AccelError(
                 f"{prefix} is in {self._algorithm}. Only SGLang can serve {kept}, and it knows "

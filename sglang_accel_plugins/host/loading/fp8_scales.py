@@ -1,4 +1,4 @@
-"""Take the scales of an FP8 checkpoint to the layers that got their weights.
+"""The scales of a model that the host has built as FP8. A plugin's layers have theirs already.
 
 They go by the checkpoint's names, since models' loaders drop them, fail on them, or rearrange a
 weight without them.
@@ -10,24 +10,40 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host.loading.fp8_intake import FP8, Fp8Intake
 from sglang_accel_plugins.host.loading.kv_scales import KvScales, is_kv_scale
+from sglang_accel_plugins.host.loading.loader import WeightLoader
 from sglang_accel_plugins.host.loading.origins import Origin
 from sglang_accel_plugins.host.loading.writes import Writes
+from sglang_accel_plugins.layer_types import StoredLinear
+
+FP8 = torch.float8_e4m3fn
 
 
 class Fp8Scales:
-    def __init__(self, model: torch.nn.Module, intakes: list[Fp8Intake]) -> None:
-        self._model, self._intakes = model, intakes
+    def __init__(
+        self, model: torch.nn.Module, loaders: Mapping[Any, WeightLoader], static: bool
+    ) -> None:
+        self._model, self._loaders = model, loaders
         self.of_kv_cache = KvScales(model)
+        self._names = ("weight_scale", "input_scale") if static else ("weight_scale",)
         self._scales: dict[str, torch.Tensor] = {}
         self._codes: set[str] = set()
+        self._held: set[str] = set()
+        """The checkpoint's FP8 weights that plugins hold."""
         self._destinations: dict[str, str] = {}
+        for module, loader in loaders.items():
+            # The model's loader looks for a place for each scale.
+            for name in (
+                self._names if isinstance(module.quant_method.implementation, StoredLinear) else ()
+            ):
+                nothing = torch.empty(0, device=loader.layer.device)
+                setattr(module, name, scale := torch.nn.Parameter(nothing, requires_grad=False))
+                vars(scale)["weight_loader"] = lambda *_, **__: None
 
     def collect(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The loader still gets those of the weights, for the layers that SGLang serves."""
+        """The model's loader still gets all but the KV cache's, for SGLang's own FP8 layers."""
         self._scales, self._codes = {}, set()
         for name, tensor in tensors:
             if name.endswith("_scale"):
@@ -39,21 +55,39 @@ class Fp8Scales:
 
     def deliver(self, writes: Writes, whole: bool, trial: bool) -> None:
         scales, self._scales = self._scales, {}
-        placed = dict(writes.destinations)
-        for intake in self._intakes:
-            placed |= intake.destinations
+        placed, arrived = dict(writes.destinations), dict[str, torch.dtype | None]()
+        for loader in self._loaders.values():
+            placed |= dict.fromkeys(loader.arrived, f"{loader.layer.name}.weight")
+            arrived |= loader.arrived
         for name in sorted(self._codes & placed.keys()) if whole or trial else ():
             if not {f"{name}_scale", f"{name}_weight_scale"} & scales.keys():
                 raise AccelError(
                     f"The checkpoint has no {name}_scale, which its FP8 weight needs. An update "
                     "has to bring the two in one call."
                 )
-        for intake in self._intakes:
-            intake.take_scales(scales, whole)
+        self._check_held(arrived, scales, whole)
         for name, origin in () if trial else writes.joined.items():
             _share_scale(self._model.get_submodule(name.rpartition(".")[0]), origin, scales)
         self._destinations |= placed
         self.of_kv_cache.take(scales, self._destinations, whole, trial)
+
+    def _check_held(
+        self, arrived: Mapping[str, torch.dtype | None], scales: Mapping[str, Any], whole: bool
+    ) -> None:
+        for name, dtype in arrived.items():
+            if dtype == FP8:
+                self._held.add(name)
+            elif dtype and f"{name}_scale" in scales:
+                raise AccelError(
+                    f"The checkpoint has {name}_scale, but that weight is {dtype}. It may have "
+                    "been cast from FP8 without its scale."
+                )
+        for name in sorted(self._held):
+            for scale in (name.removesuffix("weight") + own for own in self._names):
+                if whole and name in arrived and scale not in scales:
+                    raise AccelError(f"The checkpoint has no {scale}, which its FP8 weight needs.")
+                if scale in scales and name not in arrived:
+                    raise AccelError(f"An update has to bring {scale} in one call with {name}.")
 
 
 def _share_scale(layer: Any, origin: Origin, scales: Mapping[str, torch.Tensor]) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.core import manager
@@ -14,14 +13,10 @@ from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.core.report import Report, add_shares, describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import flags, memory, preflight, seams
-from sglang_accel_plugins.host.layers import fusion, norm_act
-from sglang_accel_plugins.host.layers import linear as layers
+from sglang_accel_plugins.host.layers import fusion, linear, norm_act
 from sglang_accel_plugins.host.layers.method import PluginMethod
-from sglang_accel_plugins.host.layers.stored import StoredMethod
 from sglang_accel_plugins.host.loading import detection
-from sglang_accel_plugins.host.loading.linears import EncodedModel, Fp8Model, StoredModel
 from sglang_accel_plugins.host.loading.model_weights import ModelWeights
-from sglang_accel_plugins.host.loading.staging import Staging
 from sglang_accel_plugins.host.overlap import decoder
 from sglang_accel_plugins.layer_types import LinearLayer
 from sglang_accel_plugins.overlap_types import ParallelModel
@@ -49,81 +44,37 @@ class Load:
     ) -> None:
         self.active, self._model_config = active, model_config
         self._checkpoint = checkpoint if active.serves_checkpoint else None
-        self.is_encoded = detection.is_encoded(self._checkpoint)
+        self._as_fp8 = detection.builds_as_fp8(self._checkpoint)
+        self.is_encoded = self._checkpoint is not None and not self._as_fp8
+        """Whether the checkpoint is quantized, though the host builds a 16-bit model."""
         self.report: Report = {}
         self.memory: dict[str, Any] = {}
-        self.stored: StoredModel | None = None
         self.weights: ModelWeights | None = None
         """If a plugin holds some."""
         self.overlapped: decoder.OverlappedDecoder | None = None
-        self._stagings: list[Staging] = []
-        self._progress: tqdm[Any] | None = None
 
-    def intercept_weights(self, model: torch.nn.Module) -> None:
-        """Done once the model is built, since some models give a layer a loader of their own."""
+    def after_build(self, model: torch.nn.Module) -> None:
         if plugin := self.active.replaces(ParallelModel):
             self.overlapped = decoder.OverlappedDecoder(plugin, model)
-        if self.active.replaces(LinearLayer):
-            self._stage(model)
-        if self.is_encoded:
-            self.stored = EncodedModel(model, self.active)
-        elif self._checkpoint:
-            self.stored = Fp8Model(model, self.active)
+        if self._checkpoint or self.active.replaces(LinearLayer):
+            self.weights = ModelWeights(model, self._model_config, self.active, self._checkpoint)
         if self.active.replaces(*norm_act.KINDS):
             norm_act.check_has_some(model, self.active)
-        if self.stored or self._stagings:
-            stored = self.stored
-            self.weights = ModelWeights(
-                model,
-                self._model_config,
-                lambda: [*self._stagings, *(stored.intakes if stored else ())],
-                stored.scales if stored else None,
-            )
-
-    def _stage(self, model: torch.nn.Module) -> None:
-        ours = {}
-        for name, module in model.named_modules():
-            if not isinstance(getattr(module, "quant_method", None), PluginMethod):
-                continue
-            if reason := layers.reason_by_name(module, name):  # Some are built without a name.
-                module.quant_method.hand_back(module)
-                self.active.withhold(LinearLayer, reason)
-            else:
-                ours[name] = module
-        # Some models build their layers twice, and drop the first.
-        self.active.keep_linears([m.quant_method.implementation for m in ours.values()])
-        for reason in layers.other_weights(model):
-            self.active.withhold(LinearLayer, reason)
-        self.active.check_each_took_some(LinearLayer)
-        self._progress = tqdm(
-            desc="Converting layers", total=len(ours), disable=seams.PARALLEL.get()().tp_rank != 0
-        )
-        for name, module in ours.items():
-            method = module.quant_method
-            parts = (module.weight, method.described, method.implementation)
-            self._stagings.append(Staging(name, *parts, self._progress.update))
-            if layers.ignores_own_keys_and_values(model, name):
-                self._stagings[-1].fill_with_zeros(method.described.shards[0])
 
     def finish(self, runner: Any) -> None:
-        dummy = runner.load_config.load_format == "dummy"
         resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
-        if self.stored:
-            self.active.close_stored(self.stored.finish(dummy, resolved))
-        for staging in self._stagings:
-            if dummy:
-                staging.fill_at_random()
         if self.weights:
+            self.weights.linears.settle(dummy=runner.load_config.load_format == "dummy")
             self.weights.expects_whole = False
-        if self._progress is not None:
-            self._progress.close()
-        if self._may_fuse(resolved):
-            fusion.fuse(runner.model, resolved)
+            if self._checkpoint:
+                self.active.close_stored(self._count_decoded(self.weights.decoded))
+            if self._may_fuse(resolved):
+                fusion.fuse(runner.model, resolved)
         if self.active.replaces(*norm_act.KINDS):
             norm_act.hand_over(runner.model, self.active)
-            if not self.stored:  # Its layers may have taken over all that a pipeline stage has.
+            if not self._checkpoint:  # Its layers may have fused all that a pipeline stage has.
                 self.active.check_each_took_some(*norm_act.KINDS)
-        if self.overlapped and any(linear.mixes_rows for linear in self.active.linears):
+        if self.overlapped and any(each.mixes_rows for each in self.active.linears):
             raise AccelError(
                 f"The {self.overlapped.plugin} plugin multiplies a batch in chunks, but these "
                 "layers have one scale for the whole batch. Use a scheme with one for each row."
@@ -139,21 +90,32 @@ class Load:
                 "Use an engine that has no plugin on."
             )
 
-    def _may_fuse(self, resolved: Any) -> bool:
-        """Not where another plugin is there for those layers, or something reads what they make.
+    def _count_decoded(self, decoded: set[str]) -> dict[str, int]:
+        if decoded:
+            logger.warning(
+                "%d quantized weights, such as %s, are decoded to 16 bits: SGLang uses them in a "
+                "way that the %s plugin cannot take over.",
+                len(decoded),
+                min(decoded),
+                self.active.serves_checkpoint,
+            )
+        return {"decoded": len(decoded)} if self.is_encoded else {}
 
-        An FP8 model fuses by itself, in a form that the other plugins know.
+    def _may_fuse(self, resolved: Any) -> bool:
+        """Not if another plugin wants norms or activations, or if LoRA or overlap reads them.
+
+        An FP8 model always fuses, since those plugins can take its static FP8.
         """
-        return bool(self._stagings or self.is_encoded) and not (
+        return self._as_fp8 or not (
             self.active.replaces(*norm_act.KINDS, ParallelModel)
             or resolved.enable_lora
             or resolved.lora_paths
         )
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
-        if self.stored and self.stored.scales and (name := self.active.serves_checkpoint):
+        if self.weights and self.weights.fp8 and (name := self.active.serves_checkpoint):
             cache = {"kv_cache": str(dtype).removeprefix("torch.")}
-            self.report[name] |= cache | {"kv_scales": self.stored.scales.of_kv_cache.fit_to(dtype)}
+            self.report[name] |= cache | {"kv_scales": self.weights.fp8.of_kv_cache.fit_to(dtype)}
         for line in describe(self.report):
             logger.info(line)
 
@@ -184,7 +146,7 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
 def _build_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     model = original(*arguments, **keywords)
     if Load.under_way:
-        Load.under_way.intercept_weights(model)
+        Load.under_way.after_build(model)
     return model
 
 
@@ -197,12 +159,10 @@ def _new_linear(
         return
     given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
     name = given.get("prefix", "")
-    if reason := layers.reason_to_withhold(layer, name):
+    if reason := linear.reason_to_withhold(layer, name):
         load.active.withhold(LinearLayer, reason)
-    elif load.is_encoded:
-        layer.quant_method = StoredMethod()
     else:
-        layer.quant_method = PluginMethod(name, layer.quant_method, load.active.offer)
+        layer.quant_method = PluginMethod(name, None if load.is_encoded else load.active.offer)
 
 
 def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
@@ -218,8 +178,8 @@ def _read_weights(
     tensors = original(loader, source, *rest, **keywords)  # It reads nothing until it is iterated.
     load = Load.under_way or Load.finished
     is_draft = getattr(source.model_config, "is_draft_model", False)
-    if load and isinstance(load.stored, EncodedModel) and not is_draft:
-        return load.stored.read(loader._accel_files, tensors)
+    if load and load.weights and load.is_encoded and not is_draft:
+        return load.weights.read(loader._accel_files, tensors)
     return tensors
 
 
@@ -231,7 +191,7 @@ def _size_kv_cache(
     if load:
         load.settle_kv_cache(runner.kv_cache_dtype)
     linears = load.active.linears if load else []
-    scratch = max((linear.scratch_bytes for linear in linears), default=0)
+    scratch = max((each.scratch_bytes for each in linears), default=0)
     if not scratch:
         return original(runner, *arguments, **keywords)
     # CUDA graphs allocate from a pool of their own, so there can be two of it.

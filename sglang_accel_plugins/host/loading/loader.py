@@ -1,123 +1,222 @@
-"""Pass a quantized layer's tensors from the host's loader to a plugin.
+"""Pass one layer's weights from the host's loader to a plugin.
 
-The loader knows how to cut a weight for this rank, but not how to cut every kind of scale. So it
-also gets a matrix of indices in the weight's place, and where those land tells the plugin which
-values are its own.
+Only the host's loader knows how to cut a checkpoint's tensor for this rank, and where it goes in a
+fused layer. So it still does the writing:
 
-The tensors decide what is quantized: a weight that comes in 16 bits stays so, whether or not the
-host has recognised its name among the exclusions.
+- A 16-bit tensor goes into a blank matrix, which lives only until its whole shards have gone to the
+  plugin. The model never exists in 16 bits.
+- For an encoded weight it writes indices, and where those land tells the plugin which rows and
+  columns are its own.
+
+The tensors decide what is quantized. A shard that a quantized checkpoint has in 16 bits stays so,
+whether or not its config excludes it.
 """
 
+import bisect
 import contextlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+import copy
+import itertools
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from sglang_accel_plugins.host.loading.staging import load_into, no_weight, receiving
+from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host.loading.encoded import EncodedTensor
+from sglang_accel_plugins.host.loading.origins import Origin, origin_of
 from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear, StoredMatrix
+from sglang_accel_plugins.utils.finite import check_finite
 
-Shard = tuple[Hashable, ...]  # What the model tells the loader besides the tensor.
-Cut = Callable[[torch.dtype], torch.Tensor]
-"""Gives the layer's whole matrix in a type, with one tensor's values in their places."""
+Write = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Has the host's loader write a source into a target, and returns the target."""
+_BLANK = -1  # All bits set: a NaN in every float type.
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+_ONE_AT_A_TIME = threading.RLock()  # Some loaders use threads, and each call needs much memory.
 
 
-class Intake(ABC):
+class WeightLoader:
     """Becomes the `weight_loader` of a layer's empty `weight`."""
 
     def __init__(
         self,
-        module: Any,
+        weight: Any,
         layer: LinearLayer,
-        implementation: StoredLinear,
+        implementation: Any,
         unquantized: dict[int, torch.Tensor],
+        on_loaded: Callable[[], object] = lambda: None,
     ) -> None:
-        self.module, self._layer, self._implementation = module, layer, implementation
-        self._unquantized = unquantized
-        self.serving = self.is_quantized = self._is_trial = False
-        self._needed = torch.ones(layer.outputs, dtype=torch.bool, device="cpu")
-        self._missing = self._needed
-        self.host_loader, module.weight.weight_loader = module.weight.weight_loader, self._weight
-
-    @abstractmethod
-    def _check_type(self, name: str, dtype: torch.dtype) -> None:
-        """Asked first, since the host's loader fails obscurely on packed values."""
-
-    @abstractmethod
-    def _take(self, matrix: StoredMatrix, loaded: torch.Tensor, cut: Cut) -> None:
-        """Take a weight, or in a trial only check it. `_missing` has lost its outputs."""
+        self.layer, self._implementation, self._on_loaded = layer, implementation, on_loaded
+        self._unquantized, self._is_stored = unquantized, isinstance(implementation, StoredLinear)
+        self._edges = list(itertools.accumulate(layer.shards, initial=0))
+        self._needed = layer.outputs
+        self._missing = torch.ones(layer.outputs, dtype=torch.bool, device="cpu")
+        self._partial: torch.Tensor | None = None
+        self._is_trial = False
+        self.is_serving = False
+        """Once it is, what comes is an update."""
+        self.got_codes = False
+        self.arrived: dict[str, torch.dtype | None] = {}
+        """The checkpoint's tensors in this load, and the type that each came in, if unmixed."""
+        self.host_loader, weight.weight_loader = weight.weight_loader, self._load
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[None]:
-        kept, self._missing, self._is_trial = self._missing, self._needed, True
+    def loading(self, trial: bool) -> Iterator[None]:
+        """A trial checks what comes, keeps none of it, and counts afresh what is missing."""
+        self.arrived, self._is_trial = {}, trial
+        kept = self._missing, self._partial
+        if trial:
+            self._missing, self._partial = torch.ones_like(self._missing), None
         try:
             yield
         finally:
-            self._missing, self._is_trial = kept, False
+            if trial:
+                self._missing, self._partial, self._is_trial = *kept, False
 
-    def do_without(self, first_output: int) -> None:
-        """For the last shards of a layer, where a checkpoint may leave them out."""
-        self._needed[first_output:] = False
+    def use_only(self, outputs: int) -> None:
+        """For a layer whose last shards the model ignores, and a checkpoint may leave out."""
+        if not self._is_stored:
+            matrix = self._blank()
+            matrix[outputs:] = 0
+            self._take_shards(matrix, None)
+        self._needed = outputs
 
-    def remove_scales(self) -> None:
-        for name in self._implementation.scale_names:
-            delattr(self.module, name)
+    def fill_at_random(self) -> None:
+        """What `--load-format dummy` does to the host's own layers."""
+        if self._is_stored:
+            self._implementation.fill_at_random()
+            self.got_codes = self._implementation.stored_bytes > 0
+        else:
+            generator = torch.Generator(self.layer.device).manual_seed(0)
+            self._take_shards(self._blank().uniform_(-1e-3, 1e-3, generator=generator), None)
 
     def check_loaded(self) -> None:
-        if self._missing.any():
+        if not self._is_whole():
             first = int(self._missing.nonzero()[0])
-            raise no_weight(self._layer.name, self._layer.shards, first)
+            shard = bisect.bisect(self._edges, first) - 1
+            raise AccelError(
+                f"The checkpoint gave no complete weight for {self.layer.name} (outputs {first} to "
+                f"{self._edges[shard + 1] - 1}). Check that it has "
+                f"{self.layer.shard_names[shard]}.weight, and fits the model."
+            )
 
-    def _name(self, shard: Shard) -> str:
-        """As a checkpoint calls the matrix."""
-        name, names = self._layer.name, self._layer.shard_names
-        if not shard:
-            return name
-        known: dict[Hashable, str] = dict([*zip("qkv", names, strict=False), *enumerate(names)])
-        return known[shard[0]] if shard[0] in known and name not in names else f"{name}[{shard[0]}]"
+    def _is_whole(self) -> bool:
+        return not self._missing[: self._needed].any()
 
-    def _weight(self, weight: Any, loaded: torch.Tensor, *rest: Any, **keywords: Any) -> None:
-        def place(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-            load_into(target, weight, self.host_loader, source, *rest, **keywords)
+    def _load(self, weight: Any, loaded: torch.Tensor, *rest: Any, **keywords: Any) -> None:
+        def write(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+            nothing, weight.data = weight.data, target
+            try:
+                self.host_loader(weight, source, *rest, **keywords)
+            finally:
+                weight.data = nothing
             return target
 
-        def cut(dtype: torch.dtype) -> torch.Tensor:
-            size = (layer.outputs, layer.inputs)
-            return place(loaded, torch.zeros(size, dtype=dtype, device=layer.device))
+        with _ONE_AT_A_TIME, _disable_current_modes():  # `Writes` need not watch this.
+            origin, was_whole = origin_of(loaded), self._is_whole()
+            are_codes = loaded.itemsize < 2 or not loaded.is_floating_point()
+            is_encoded = origin and all(stored.encoded for stored in origin.stored.values())
+            may_stay_encoded = is_encoded and (are_codes or isinstance(loaded, EncodedTensor))
+            if not (origin and may_stay_encoded and self._take_encoded(origin, loaded, write)):
+                if are_codes:
+                    raise self._refusal(origin, loaded.dtype, bool(is_encoded))
+                matrix = write(loaded, self._blank() if self._partial is None else self._partial)
+                if not self._take_shards(matrix, origin):  # NaN can look like a blank.
+                    check_finite(self.layer.name, loaded, origin)
+            names = list(origin.stored if origin else ())
+            self.arrived |= dict.fromkeys(
+                names, loaded.dtype if are_codes or not names[1:] else None
+            )
+            if self._is_stored and not self._is_trial and (self.is_serving or self._is_whole()):
+                self._implementation.complete()
+            if self._is_whole() and not (was_whole or self._is_trial):
+                self._on_loaded()
 
-        shard, layer = tuple(v for v in (*rest, *keywords.values()) if v is not None), self._layer
-        with receiving():
-            self._check_type(f"{self._name(shard)}.weight", loaded.dtype)
-            matrix, filled = self._locate(self._name(shard), loaded, place)
-            self._missing = self._missing & ~filled
-            self._take(matrix, loaded, cut)
-
-    def _keep_unquantized(self, start: int, values: torch.Tensor) -> None:
-        if start in self._unquantized:
-            self._unquantized[start].copy_(values)
+    def _refusal(self, origin: Origin | None, dtype: torch.dtype, is_encoded: bool) -> AccelError:
+        if not self._is_stored:
+            cause = "so it is already quantized. Use the 16-bit checkpoint"
+        elif is_encoded:
+            cause = "but an update cannot change which layers are in FP8"
         else:
-            self._unquantized[start] = values.clone()
+            cause = "which is not the format that its config names"
+        return AccelError(f"The checkpoint holds {origin or self.layer.name} as {dtype}, {cause}.")
 
-    def _locate(
-        self,
-        name: str,
-        loaded: torch.Tensor,
-        place: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    ) -> tuple[StoredMatrix, torch.Tensor]:
-        """Also says which outputs the loader fills, its padding included."""
+    @contextlib.contextmanager
+    def _target(self) -> Iterator[Any]:
+        """The implementation to load into. A trial gets a copy, which then has to complete too."""
+        target = copy.deepcopy(self._implementation) if self._is_trial else self._implementation
+        yield target
+        if self._is_trial:
+            target.complete()
+
+    def _take_encoded(self, origin: Origin, loaded: torch.Tensor, write: Write) -> bool:
+        """Returns False if the weight belongs where this layer needs 16-bit values."""
+        if not self._is_stored:
+            return False
+        rows, first_column = self._locate(loaded, write)
+        outputs = (rows[: self._needed] >= 0).nonzero()[:, 0]
+        if any(rows[start] >= 0 for start in self._unquantized):
+            return False
+        with self._target() as target:
+            for name, stored_rows in origin.rows():  # The model's loader may have joined several.
+                (n, k), _, weight = origin.stored[name]
+                own = stored_rows[rows[outputs]]
+                place = (outputs[own >= 0], own[own >= 0], first_column)
+                target.load_encoded(
+                    StoredMatrix(name.removesuffix(".weight"), (n, k), *place), weight
+                )
+        self.got_codes |= len(outputs) > 0  # A rank may hold nothing but padding.
+        self._missing &= rows == -2
+        return True
+
+    def _locate(self, loaded: torch.Tensor, write: Write) -> tuple[torch.Tensor, int]:
+        """The row of `loaded` that each output gets, and the column that the first input gets.
+
+        A row is -1 where the host's loader pads with zeros, and -2 where it writes nothing.
+        """
 
         def indices(count: int, room: int, axis: int) -> torch.Tensor:
-            """-1 where the loader pads with zeros, and -2 where it writes nothing."""
             source = torch.arange(1, count + 1, device="cpu").unsqueeze(1 - axis)
-            target = torch.full((room,), -1, device=self._layer.device).unsqueeze(1 - axis)
-            return place(source, target).flatten().cpu() - 1
+            target = torch.full((room,), -1, device=self.layer.device).unsqueeze(1 - axis)
+            return write(source, target).flatten().cpu() - 1
 
-        (height, width), layer = loaded.shape, self._layer
-        if width == layer.inputs:
-            rows, first_column = indices(height, layer.outputs, 0), 0
-        else:
-            rows = torch.arange(layer.outputs, device="cpu")
-            first_column = max(int(indices(width, layer.inputs, 1)[0]), 0)
-        outputs = (rows >= 0).nonzero()[:, 0]
-        return StoredMatrix(name, (height, width), outputs, rows[outputs], first_column), rows > -2
+        (n, k), layer = loaded.shape, self.layer
+        if k == layer.inputs:
+            return indices(n, layer.outputs, 0), 0
+        first_column = max(int(indices(k, layer.inputs, 1)[0]), 0)
+        return torch.arange(layer.outputs, device="cpu"), first_column
+
+    def _blank(self) -> torch.Tensor:
+        layer, integers = self.layer, _INTEGERS[self.layer.dtype.itemsize]
+        size = (layer.outputs, layer.inputs)
+        return torch.full(size, _BLANK, dtype=integers, device=layer.device).view(layer.dtype)
+
+    def _take_shards(self, matrix: torch.Tensor, origin: Origin | None) -> bool:
+        """Returns whether the matrix held some whole shards, and nothing else."""
+        self._partial, took = None, False
+        for start, stop in itertools.pairwise(self._edges):
+            shard = matrix[start:stop]
+            bits = shard.view(_INTEGERS[shard.itemsize])
+            blanks = bits == _BLANK
+            if blanks.all():
+                continue
+            if blanks.any():
+                self._partial = matrix  # The rest of this shard comes in a later call.
+                continue
+            check_finite(self.layer.name, shard, origin)
+            if start < self._needed:
+                self._take_shard(start, shard)
+            bits.fill_(_BLANK)
+            self._missing[start:stop], took = False, True
+        return took and self._partial is None
+
+    def _take_shard(self, start: int, shard: torch.Tensor) -> None:
+        if self._is_stored and (start in self._unquantized or not self.is_serving):
+            if start not in self._unquantized:
+                self._unquantized[start] = torch.empty_like(shard)
+            if not self._is_trial:
+                self._unquantized[start].copy_(shard)
+        elif self._is_stored or not self._is_trial:  # Only a `StoredLinear` may refuse an update.
+            with self._target() as target:
+                target.load(start, shard)

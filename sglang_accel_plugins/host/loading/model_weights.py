@@ -3,15 +3,19 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from sglang_accel_plugins.checkpoint import Checkpoint
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.host import seams
-from sglang_accel_plugins.host.loading import origins
+from sglang_accel_plugins.host.loading import encoded, origins
 from sglang_accel_plugins.host.loading.completeness import Completeness
+from sglang_accel_plugins.host.loading.detection import builds_as_fp8
 from sglang_accel_plugins.host.loading.fp8_scales import Fp8Scales
+from sglang_accel_plugins.host.loading.linears import Linears
 from sglang_accel_plugins.host.loading.writes import Writes
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
@@ -20,52 +24,65 @@ _PACKED = re.compile(r"\.(_weight_qdata|qweight|weight_packed)$")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 
 
-class Receiver(Protocol):
-    """Takes the tensors of one of a plugin's layers from the model's loader."""
-
-    def trial(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile it checks what it gets, keeps none of it, and counts afresh what has come."""
-
-    def check_loaded(self) -> None: ...
-
-
 class ModelWeights:
     """Takes the place of the model's `load_weights`."""
 
     def __init__(
-        self,
-        model: Any,
-        model_config: Any,
-        receivers: Callable[[], Sequence[Receiver]],
-        scales: Fp8Scales | None,
+        self, model: Any, model_config: Any, active: ActivePlugins, checkpoint: Checkpoint | None
     ) -> None:
-        self._model, self._receivers, self._scales = model, receivers, scales
+        self._model, self._active = model, active
+        self.linears = Linears(model, active, as_fp8 := builds_as_fp8(checkpoint))
+        static = checkpoint is not None and checkpoint.algorithm == "FP8"
+        self.fp8 = Fp8Scales(model, self.linears.loaders, static) if as_fp8 else None
         self._completeness = Completeness(model, model_config)
-        self._predicting = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
+        self._mtp_layers = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
         self._shapes: dict[str, torch.Size] = {}
+        self.decoded: set[str] = set()
+        """The quantized weights that the host has used in 16 bits."""
         self.expects_whole = True
         """At start-up and during an update from disk. Other updates may be partial."""
         self._host_load, model.load_weights = model.load_weights, self._load_weights
 
-    def _load_weights(self, weights: Tensors, *rest: Any, **keywords: Any) -> Any:
-        return self._load(lambda t: self._host_load(t, *rest, **keywords), weights, trial=False)
+    def read(self, files: Sequence[str], tensors: Tensors) -> Tensors:
+        """Have the plugin that serves the checkpoint join the tensors of each quantized weight."""
+        return encoded.carry(
+            self._active.read(files, tensors), self._active.engine.dtype, self.decoded
+        )
 
     def try_update(self, tensors: Tensors, load: Callable[[Tensors], Any] | None = None) -> None:
         """Raise `AccelError` for an update that should not be loaded. Nothing is written."""
-        with contextlib.ExitStack() as stack:
-            for receiver in self._receivers():
-                stack.enter_context(receiver.trial())
-            self._load(load or self._host_load, self._fitting(tensors), trial=True)
+        self._load(load or self._host_load, tensors, trial=True)
+
+    def _load_weights(self, weights: Tensors, *rest: Any, **keywords: Any) -> Any:
+        return self._load(lambda t: self._host_load(t, *rest, **keywords), weights, trial=False)
 
     def _load(self, load: Callable[[Tensors], Any], tensors: Tensors, trial: bool) -> Any:
         writes, whole = Writes(self._model, trial), self.expects_whole
+        if self.fp8:  # It needs no files, and so may come from memory or through any loader.
+            tensors = self.fp8.collect(self.read((), tensors))
+        with contextlib.ExitStack() as stack:
+            for loader in self.linears.loaders.values():
+                stack.enter_context(loader.loading(trial))
+            result = self._watch(load, self._fitting(tensors) if trial else tensors, writes, trial)
+            if whole:
+                for loader in self.linears.loaders.values():
+                    loader.check_loaded()
+                self._completeness.check(writes)
+        if self.fp8:
+            self.fp8.deliver(writes, whole, trial)
+        return result
+
+    def _watch(
+        self, load: Callable[[Tensors], Any], tensors: Tensors, writes: Writes, trial: bool
+    ) -> Any:
+        """Run the model's loader. If it fails, say at which tensor."""
         current: list[str] = []
 
         def marked() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, tensor in self._scales.collect(tensors) if self._scales else tensors:
+            for name, tensor in tensors:
                 origins.mark(name, tensor)
                 current[:] = [name]
-                if whole and not trial:
+                if self.expects_whole and not trial:
                     self._shapes[name] = tensor.shape
                 yield name, tensor
             current.clear()
@@ -74,7 +91,7 @@ class ModelWeights:
             # A loader may call itself.
             with writes.watching(), seams.replaced(self._model, "load_weights", self._host_load):
                 result = load(marked())
-                self._completeness.tie_head(writes, whole)
+                self._completeness.tie_head(writes, self.expects_whole)
         except (AccelError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -83,16 +100,10 @@ class ModelWeights:
                 f"SGLang's loader for {type(self._model).__name__} cannot take this checkpoint. "
                 f"It failed{place} with {explain(error)}"
             ) from error
-        if whole:
-            for receiver in self._receivers():
-                receiver.check_loaded()
-            self._completeness.check(writes)
-        if self._scales:
-            self._scales.deliver(writes, whole, trial)
         return result
 
     def _fitting(self, tensors: Tensors) -> Tensors:
-        """Loaders cut a larger tensor to size, and skip further layers, without a word."""
+        """Refuse another model's tensors, which loaders would cut to size or skip in silence."""
         own = {name.rpartition(".")[2] for name, _ in self._model.named_parameters()}
         last = max(map(_layer_number, self._shapes), default=None)
         for name, tensor in tensors:
@@ -106,7 +117,7 @@ class ModelWeights:
                     f"It does not fit: {name} has the shape {tuple(tensor.shape)}, and the "
                     f"served model's has {tuple(shape)}."
                 )
-            if last is not None and _layer_number(name) > last + self._predicting:
+            if last is not None and _layer_number(name) > last + self._mtp_layers:
                 raise AccelError(f"It does not fit: the served model has no layer for {name}.")
             yield name, tensor
 

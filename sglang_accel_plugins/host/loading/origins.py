@@ -6,21 +6,28 @@ Loaders rename, split, join and permute weights. A quantized weight's scales hav
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.layer_types import EncodedWeight
 
 Replay = Callable[[Mapping[str, torch.Tensor]], torch.Tensor]
 
 
+class Stored(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    encoded: EncodedWeight | None
+
+
 @dataclass(frozen=True)
 class Origin:
-    stored: Mapping[str, tuple[torch.Size, torch.dtype]]
+    stored: Mapping[str, Stored]
     """The checkpoint's tensors, by name."""
     replay: Replay | None = None
-    """For 8-bit codes: repeats the loader's steps on other values in those tensors' places."""
+    """For 8-bit codes: applies the loader's operators to substitutes for those tensors."""
     is_untouched: bool = False
 
     def __str__(self) -> str:
@@ -28,7 +35,7 @@ class Origin:
 
     def rows(self) -> Iterator[tuple[str, torch.Tensor]]:
         """For each stored matrix, the row of it that each row of the value is, or -1."""
-        heights = {name: shape[0] for name, (shape, _) in self.stored.items()}
+        heights = {name: stored.shape[0] for name, stored in self.stored.items()}
         firsts = dict(zip(heights, itertools.accumulate(heights.values(), initial=0), strict=False))
         rows = (
             torch.arange(sum(heights.values()), device="cpu")
@@ -40,7 +47,7 @@ class Origin:
 
     def _replayed(self, firsts: Mapping[str, int]) -> torch.Tensor:
         rows, columns = {}, {}
-        for name, (shape, _) in self.stored.items():
+        for name, (shape, *_) in self.stored.items():
             row, column = torch.meshgrid(
                 *(torch.arange(size, dtype=torch.int32, device="cpu") for size in shape),
                 indexing="ij",
@@ -59,8 +66,8 @@ class Origin:
 
 
 def mark(name: str, tensor: torch.Tensor) -> None:
-    """For a tensor as the checkpoint has it."""
-    stored = {name: (tensor.shape, tensor.dtype)}
+    """For a tensor as the checkpoint has it, or one that `encoded.carry` has made."""
+    stored = {name: Stored(tensor.shape, tensor.dtype, vars(tensor).get("encoded"))}
     vars(tensor)["_origin"] = Origin(stored, lambda values: values[name], is_untouched=True)
 
 
@@ -98,7 +105,7 @@ def follow(operator: Any, args: Any, kwargs: Any, result: Any) -> None:
 def _replay(operator: Any, args: Any, kwargs: Any, index: int) -> Replay | None:
     if not all(origin.replay for origin in filter(None, map(origin_of, tensors_in(args)))):
         return None
-    # Only the origins are kept, so that no weight stays in memory for this.
+    # Only the origins are kept, so that no intermediate tensor stays in memory.
     steps = _mapped(args, lambda value: origin_of(value) or value)
     if operator in (torch.ops.aten.view.dtype, torch.ops.aten._to_copy.default):
         unmoved: Replay | None = steps[0].replay

@@ -20,7 +20,7 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers import linear
 from sglang_accel_plugins.host.loading import origins
-from sglang_accel_plugins.host.loading.finite import check_finite
+from sglang_accel_plugins.utils.finite import check_finite
 
 aten = torch.ops.aten
 _OVERWRITING = (aten.copy_, aten.fill_, aten.zero_)
@@ -70,7 +70,7 @@ class Writes:
         return bool(self.reached(tensor, [0, tensor.numel()]))
 
     def reached(self, tensor: torch.Tensor, edges: list[int]) -> torch.Tensor:
-        """Whether anything was written between each two edges, which count the tensor's values."""
+        """For each range between neighbouring `edges`, whether any of its elements was written."""
         if id(tensor) in self._replaced:
             return torch.ones(len(edges) - 1, dtype=torch.bool)
         spans = torch.tensor([*self._spans.get(_storage(tensor), ())], dtype=torch.long).view(-1, 2)
@@ -154,7 +154,7 @@ def _restored(model: torch.nn.Module) -> Iterator[None]:
 
 def _refuse_codes(name: str, target: torch.Tensor, origin: origins.Origin) -> None:
     """The loader would cast quantized values, and drop their scale."""
-    (_, dtype), *others = origin.stored.values()
+    (_, dtype, _), *others = origin.stored.values()
     is_codes = dtype.itemsize == 1 and dtype != torch.bool and not others
     if is_codes and target.is_floating_point() and target.itemsize > 1:
         raise AccelError(

@@ -1,13 +1,13 @@
-"""A product's input in FP8, with a scale for each row, held in one tensor of the input's shape.
+"""FP8 activations with a scale for each token, carried in one tensor of the 16-bit input's shape.
 
-torch.compile traces one graph for all row counts, so a norm's result must have the same shape and
-type whether or not it is quantized. The tensor is [rows, width] of CARRIER. Its bytes are all the
+torch.compile traces one graph for all token counts, so a norm's result must have the same shape and
+type whether or not it is quantized. The tensor is [tokens, width] of CARRIER. Its bytes are all the
 codes, then the scales in fp32. No model computes in that type, so nothing takes it for numbers.
 """
 
 import torch
 
-from sglang_accel_plugins.kernels.w8a8 import reference
+from sglang_accel_plugins.kernels.norm_act import reference
 
 CARRIER = torch.int16
 
@@ -26,6 +26,6 @@ def values(carrier: torch.Tensor) -> torch.Tensor:
 
 
 def rounded(x: torch.Tensor) -> torch.Tensor:
-    """The reference: the `values` that quantizing [rows, width] has to give."""
-    codes, scales = reference.quantize_rows(x)
+    """The reference: the `values` that quantizing [tokens, width] has to give."""
+    codes, scales = reference.quantize_per_token(x)
     return codes.float() * scales[:, None]

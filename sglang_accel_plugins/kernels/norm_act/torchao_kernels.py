@@ -1,30 +1,30 @@
-"""Triton kernels that quantize an input exactly as torchao does. A tile spans a row."""
+"""Triton kernels that quantize activations exactly as torchao does. A tile spans a row."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from sglang_accel_plugins.kernels.norm_act.input_kernels import take_turn
+from sglang_accel_plugins.kernels.pdl import pdl_begin
 
 MAX_PARTS = tl.constexpr(512)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def largest_kernel(
+@triton.jit(do_not_specialize=["tokens"])
+def absmax_kernel(
     x_ptr: tl.tensor,
     parts_ptr: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     width: tl.tensor,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program finds the largest size in its share of the rows.
+    """Each program finds the largest magnitude in its share of the tokens.
 
     NaN and infinity do not count, so that one request's overflow cannot spoil the others.
     """
-    take_turn(PDL)
+    pdl_begin(PDL)
     column, largest = tl.arange(0, TILE), tl.zeros((TILE,), tl.float32)
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+    for row in range(tl.program_id(0), tokens, tl.num_programs(0)):
         x = tl.load(x_ptr + tl.cast(row, tl.int64) * width + column, column < width, 0)
         size = tl.abs(x.to(tl.float32))
         largest = tl.maximum(largest, tl.where(size < float("inf"), size, 0))
@@ -41,8 +41,8 @@ def round_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The scale is the row's own, or with `parts_ptr` the same for all. It is rounded as `x` is."""
-    take_turn(PDL)
+    """A token has its own scale, or with `parts_ptr` a shared one. It is rounded to `x`'s type."""
+    pdl_begin(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     x = tl.load(x_ptr + row * width + column, column < width, 0).to(tl.float32)
     if parts_ptr is None:

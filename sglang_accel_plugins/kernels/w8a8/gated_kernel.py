@@ -1,9 +1,9 @@
-"""The Triton kernel for a gated FP8 product of many rows. It needs TMA, so Hopper or later."""
+"""The Triton kernel for gate and up in FP8 at large M. It needs TMA, so Hopper or later."""
 
 import triton
 import triton.language as tl
 
-from sglang_accel_plugins.kernels.norm_act.input_kernels import gated
+from sglang_accel_plugins.kernels.norm_act.kernels import silu_mul_to_fp8
 
 _BAND = tl.constexpr(16)
 
@@ -21,9 +21,9 @@ def gated_kernel(
     K: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Each program works through its share of the result's tiles.
+    """A persistent kernel: each program works through its share of the output tiles.
 
-    A tile of `code_tiles` is [2, TILE, TILE], so one wide product gives both gate and up. Two
+    A tile of `code_tiles` is [2, TILE, TILE], so one wide MMA gives both gate and up. Two
     narrow ones would read `x` from shared memory twice, which then limits the speed.
     """
     down, across = tl.cdiv(M, TILE), tl.cdiv(N, TILE)
@@ -40,4 +40,4 @@ def gated_kernel(
             codes = code_tiles.load([0, left, step * TILE]).reshape(2 * TILE, TILE)
             total = tl.dot(x_tiles.load([top, step * TILE]), codes.T, total)
         gate, up = total.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
-        out_tiles.store([top, left], gated(gate * gate_scale, up * up_scale))
+        out_tiles.store([top, left], silu_mul_to_fp8(gate * gate_scale, up * up_scale))

@@ -1,4 +1,7 @@
-"""The ways to compute a `Gemm`. Tensors have to be contiguous, and to have at least one row."""
+"""The kernels for a `Gemm`. Tensors have to be dense, and to have at least one token.
+
+`fits` says whether a kernel can compute a call like the given one at `m` tokens.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,8 +13,10 @@ import triton
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sglang_accel_plugins.kernels.norm_act import inputs
+from sglang_accel_plugins.kernels.norm_act import launch
+from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.pdl import pdl_options
+from sglang_accel_plugins.kernels.split_k import MAX_SPLIT_TILES
 from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.w8a8.gemm_kernels import (
     dequantize_kernel,
@@ -20,17 +25,10 @@ from sglang_accel_plugins.kernels.w8a8.gemm_kernels import (
 )
 from sglang_accel_plugins.kernels.w8a8.reference import Gemm
 
-MAX_SPLIT_TILES = 256
-
-
-def new_tile_counters(device: torch.device) -> torch.Tensor:
-    """Counters for programs that share a tile. Products that may overlap need their own."""
-    return torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
-
 
 @dataclass(frozen=True)
 class SplitK:
-    """Our kernel, which takes every shape. `splits` programs share each tile of the result."""
+    """Our kernel, which takes every shape. `split_k` programs share each output tile."""
 
     name: ClassVar[str] = "few-rows"
 
@@ -41,11 +39,11 @@ class SplitK:
     stages: int
     split_k: int
 
-    def tiles(self, call: Gemm) -> tuple[int, int]:
-        return triton.cdiv(len(call.x), self.block_m), triton.cdiv(call.weight.n, self.block_n)
+    def tiles(self, call: Gemm, m: int) -> tuple[int, int]:
+        return triton.cdiv(m, self.block_m), triton.cdiv(call.weight.n, self.block_n)
 
-    def fits(self, call: Gemm) -> bool:
-        down, across = self.tiles(call)
+    def fits(self, call: Gemm, m: int) -> bool:
+        down, across = self.tiles(call, m)
         gpu: Any = torch.cuda.get_device_properties(call.x.device)
         stage_bytes = self.block_k * (self.block_n + self.block_m * call.x.element_size())
         return bool(
@@ -59,7 +57,7 @@ class SplitK:
         weight, out = call.weight, call.new_result()
         all_steps = triton.cdiv(weight.k, self.block_k)
         steps = triton.cdiv(all_steps, self.split_k)
-        (down, across), split_k = self.tiles(call), triton.cdiv(all_steps, steps)
+        (down, across), split_k = self.tiles(call, len(out)), triton.cdiv(all_steps, steps)
         cells = down * across * split_k * self.block_m * self.block_n if split_k > 1 else 1
         split_k_kernel[down, across, split_k](
             call.x,
@@ -92,11 +90,11 @@ class SplitK:
 
 @dataclass(frozen=True)
 class Gated:
-    """Our kernel for many rows. Gate and up never reach the GPU's memory."""
+    """Our kernel for gate and up at large M. Its epilogue is SiLU-and-multiply."""
 
     name: ClassVar[str] = "gated"
 
-    def fits(self, call: Gemm) -> bool:
+    def fits(self, call: Gemm, m: int) -> bool:
         gpu: Any = torch.cuda.get_device_properties(call.x.device)
         return bool(
             call.gated_scale is not None
@@ -127,12 +125,12 @@ class Gated:
 
 @dataclass(frozen=True)
 class ScaledMm:
-    """torch's FP8 product. It is fastest with one scale for each operand, else takes vectors."""
+    """torch's FP8 GEMM. It is fastest with one scale for each operand, and else takes vectors."""
 
     name: ClassVar[str] = "torch"
 
-    def fits(self, call: Gemm) -> bool:
-        return call.x_scale is not None and not (call.weight.n % 16 or call.weight.k % 16)
+    def fits(self, call: Gemm, m: int) -> bool:
+        return call.x.dtype == FP8 and not (call.weight.n % 16 or call.weight.k % 16)
 
     def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:
         assert call.x_scale is not None
@@ -140,7 +138,7 @@ class ScaledMm:
         if call.gated_scale is not None:
             # bf16, since the up half is off by the ratio of the scales and could overflow fp16.
             both = _multiply(call, call.x_scale, weight.scales[0], torch.bfloat16)
-            return inputs.gate(both, weight.scales, call.gated_scale)
+            return launch.silu_mul_static(both, weight.scales, call.gated_scale)
         if call.x_scale.numel() == 1 == weight.scales.numel():
             return _multiply(call, call.x_scale, weight.scales[0], call.dtype)
         by_row, by_output = _spread(call.x_scale, len(x)), _spread(weight.scales, weight.n)
@@ -153,7 +151,7 @@ def lacks_kernel(error: Exception) -> bool:
 
 
 FALLBACK = SplitK(128, 64, 128, 4, 4, 1)
-"""For a row count that cuBLAS has no kernel for. Which those are, only trying shows."""
+"""For the token counts at which cuBLAS has no kernel. Only trying shows which those are."""
 
 
 def or_fallback(
@@ -168,7 +166,7 @@ def or_fallback(
 
 
 def shard_gemms(call: Gemm, shards: Sequence[int]) -> list[torch.Tensor]:
-    """One of torch's products for each shard, where each has one scale, and `x` has one too."""
+    """One of torch's GEMMs for each shard. `x` and each shard have a single scale."""
     assert call.x_scale is not None
     weight, results, start = call.weight, [], 0
     # cuBLAS wants a scale's address to be a multiple of 16.
@@ -187,7 +185,7 @@ def shard_gemms(call: Gemm, shards: Sequence[int]) -> list[torch.Tensor]:
 def _multiply(
     call: Gemm, x_scale: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    # Fast accumulation, as in SGLang's own FP8 product and in our kernel.
+    # Fast accumulation, as in SGLang's own FP8 GEMM and in our kernel.
     return torch._scaled_mm(
         call.x, call.weight.codes.T, x_scale, scale, call.bias, None, dtype, use_fast_accum=True
     )
@@ -204,11 +202,11 @@ def _spread(scales: torch.Tensor, count: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Dequantize:
-    """For 16-bit input: the weight is widened for a moment, and torch multiplies."""
+    """For 16-bit activations: the weight is dequantized for a moment, and cuBLAS multiplies."""
 
     name: ClassVar[str] = "unpack"
 
-    def fits(self, call: Gemm) -> bool:
+    def fits(self, call: Gemm, m: int) -> bool:
         return call.x_scale is None
 
     def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,10 @@
-"""Triton kernels for the FP8 product. See `reference.Gemm` for what they compute."""
+"""Triton kernels for GEMMs by 8-bit weights. See `reference.Gemm` for what they compute."""
 
 import triton
 import triton.language as tl
 
-from sglang_accel_plugins.kernels.norm_act.input_kernels import gated, take_turn
+from sglang_accel_plugins.kernels.norm_act.kernels import silu_mul_to_fp8
+from sglang_accel_plugins.kernels.pdl import pdl_begin
 
 
 def _widening(kind: str, shift: int, mask: int, factor: int) -> tl.constexpr:
@@ -53,7 +54,7 @@ def split_k_kernel(
 ) -> None:
     """The weight is the left operand, whose tile has to be the tall one for the tensor cores.
 
-    Along the grid's last axis, programs take `steps` tiles of the depth each.
+    Along the grid's last axis, programs take `steps` tiles of K each (split-K).
     """
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     slot = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -68,15 +69,15 @@ def split_k_kernel(
     else:
         codes_ptr += output.to(tl.int64)[:, None] * K + within[None, :]
     x_ptr += safe_row[:, None] * K + within[None, :]
-    take_turn(PDL)
+    pdl_begin(PDL)
     if x_scale_ptr is None:
         scales_ptr += output // row_group * tl.cdiv(K, COLUMN_GROUP)
     else:
         x_scale = tl.load(x_scale_ptr + safe_row * x_scale_stride)
         scale = tl.load(scales_ptr + output // row_group)
 
-    adding: tl.constexpr = tl.int32 if x_ptr.dtype.element_ty == tl.int8 else tl.float32
-    total = tl.zeros((BLOCK_N, BLOCK_M), adding)
+    accumulator: tl.constexpr = tl.int32 if x_ptr.dtype.element_ty == tl.int8 else tl.float32
+    total = tl.zeros((BLOCK_N, BLOCK_M), accumulator)
     first = tl.program_id(2) * steps
     for step in range(first, tl.minimum(first + steps, tl.cdiv(K, BLOCK_K))):
         start = step * BLOCK_K
@@ -86,12 +87,12 @@ def split_k_kernel(
         else:
             inside = (start + within < K)[None, :]
             codes, x = tl.load(codes_ptr + start, inside, 0.0), tl.load(x_ptr + start, inside, 0.0)
-            total = tl.dot(codes, x.T, total, out_dtype=adding)
+            total = tl.dot(codes, x.T, total, out_dtype=accumulator)
     if x_scale_ptr is not None:
         total *= scale[:, None] * x_scale[None, :]
 
     split_k, last = tl.num_programs(2), True
-    if split_k > 1:  # The last program to arrive adds all parts, always in the same order.
+    if split_k > 1:  # The last program to finish adds all partial sums, always in the same order.
         tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         size: tl.constexpr = BLOCK_N * BLOCK_M
         cell = tl.arange(0, BLOCK_N)[:, None] * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
@@ -111,7 +112,7 @@ def split_k_kernel(
             result, column, columns = total.T, slot, N
         else:
             gate, up = total.T.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
-            result, columns = gated(gate, up * (1 / tl.load(gated_scale_ptr))), N // 2
+            result, columns = silu_mul_to_fp8(gate, up * (1 / tl.load(gated_scale_ptr))), N // 2
             column = tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
         wanted = (row < M)[:, None] & (column < columns)[None, :]
         tl.store(out_ptr + safe_row[:, None] * columns + column[None, :], result, wanted)

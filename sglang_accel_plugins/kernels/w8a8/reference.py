@@ -1,14 +1,11 @@
-"""The FP8 weight format, and in plain PyTorch what each kernel has to compute."""
+"""Weights with one FP8 or int8 code in each byte, and their GEMM in plain PyTorch."""
 
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-FP8 = torch.float8_e4m3fn
-LARGEST = 448.0
-SMALLEST_SCALE = 1e-30
-"""For a row of zeros, which any scale fits."""
+from sglang_accel_plugins.kernels.norm_act.reference import FP8, FP8_MAX
 
 
 class ByteWeight(NamedTuple):
@@ -32,9 +29,9 @@ class Gemm(NamedTuple):
     """One call of a layer. Every kernel takes this."""
 
     x: torch.Tensor
-    """[rows, depth]: FP8 that `x_scale` has divided, or without one, of type `dtype`."""
+    """[M, K]: codes that `x_scale` multiplies, or without a scale, values of type `dtype`."""
     x_scale: torch.Tensor | None
-    """One scale for all rows, or one for each."""
+    """One scale for all tokens, or one for each."""
     weight: ByteWeight
     bias: torch.Tensor | None
     dtype: torch.dtype
@@ -45,38 +42,6 @@ class Gemm(NamedTuple):
         if self.gated_scale is None:
             return self.x.new_empty((len(self.x), self.weight.n), dtype=self.dtype)
         return self.x.new_empty((len(self.x), self.weight.n // 2), dtype=FP8)
-
-
-def quantize(x: torch.Tensor, scale: torch.Tensor, to: torch.dtype = FP8) -> torch.Tensor:
-    """With `to` as fp32, here and below, the values that FP8 would round."""
-    return (x.float() / scale.view(-1, 1)).clamp(-LARGEST, LARGEST).to(to)
-
-
-def quantize_rows(x: torch.Tensor, to: torch.dtype = FP8) -> tuple[torch.Tensor, torch.Tensor]:
-    scale = (x.float().abs().amax(1) / LARGEST).clamp(min=SMALLEST_SCALE)
-    return quantize(x, scale, to), scale
-
-
-def rms_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
-) -> list[torch.Tensor]:
-    """RMSNorm of `x` + `residual`, in fp32. With a residual, also the sum."""
-    total = x.float() if residual is None else x.float() + residual
-    normed = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon) * weight
-    return [normed] + ([] if residual is None else [total.to(x.dtype)])
-
-
-def norm(
-    x: torch.Tensor,
-    residual: torch.Tensor | None,
-    weight: torch.Tensor,
-    epsilon: float,
-    scale: torch.Tensor,
-    to: torch.dtype = FP8,
-) -> list[torch.Tensor]:
-    """`rms_norm`, with its first result quantized."""
-    normed, *rest = rms_norm(x, residual, weight, epsilon)
-    return [quantize(normed, scale, to), *rest]
 
 
 def unrounded_gemm(call: Gemm, outputs_at_once: int = 1024) -> torch.Tensor:
@@ -97,7 +62,7 @@ def unrounded_gemm(call: Gemm, outputs_at_once: int = 1024) -> torch.Tensor:
     if call.gated_scale is None:
         return out
     gate, up = out.chunk(2, dim=1)
-    return (functional.silu(gate) * up / call.gated_scale).clamp(-LARGEST, LARGEST)
+    return (functional.silu(gate) * up / call.gated_scale).clamp(-FP8_MAX, FP8_MAX)
 
 
 def gemm(call: Gemm) -> torch.Tensor:

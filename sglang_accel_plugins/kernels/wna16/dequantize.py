@@ -1,4 +1,4 @@
-"""The product for many rows, where arithmetic is the cost: unpack the weight, then cuBLAS."""
+"""The GEMM for large M, where arithmetic is the cost: dequantize the weight, then call cuBLAS."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,25 +7,26 @@ import torch
 import triton
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
+from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.w8a8.gemm import ScaledMm, or_fallback
-from sglang_accel_plugins.kernels.w8a8.reference import FP8, ByteWeight, Gemm
+from sglang_accel_plugins.kernels.w8a8.reference import ByteWeight, Gemm
 from sglang_accel_plugins.kernels.wna16.dequantize_kernel import dequantize_kernel
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 
-SCRATCH_LIMIT = 256 << 20  # In 16 bits, a larger matrix is unpacked and multiplied in slabs.
+SCRATCH_LIMIT = 256 << 20  # In 16 bits, a larger matrix is dequantized and multiplied in slabs.
 
 
 def scratch_bytes(weight: PackedWeight) -> int:
-    """The most that a product by `weight` holds unpacked."""
+    """The most memory that the dequantized weight takes."""
     count = weight.n * weight.k
-    return max(min(2 * count, SCRATCH_LIMIT), 0 if weight.fp8_scales is None else count)
+    return max(min(2 * count, SCRATCH_LIMIT), count if weight.in_fp8 else 0)
 
 
 @dataclass(frozen=True)
 class Dequantize:
-    """One way to unpack: the kernel's tile.
+    """The tile of the dequantizing kernel.
 
-    Not into one buffer for all layers: the host runs some of them side by side on two streams.
+    Layers do not share a buffer for its result, since the host runs some on two streams at once.
     """
 
     name: ClassVar[str] = "unpack"
@@ -44,18 +45,18 @@ class Dequantize:
         bias: torch.Tensor | None,
         counters: torch.Tensor,
     ) -> torch.Tensor:
-        if in_fp8 := weight.fp8_scales is not None:
+        if weight.in_fp8:
             out = or_fallback(ScaledMm(), self.fp8_gemm(x, weight, bias), counters)
         else:
             out = self._in_16_bits(x, weight, bias)
-        return launch.gate(out, in_fp8) if weight.gated else out
+        return launch.silu_mul(out, carried=weight.in_fp8) if weight.gated else out
 
     def fp8_gemm(self, x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> Gemm:
         assert weight.fp8_scales is not None
         codes = x.new_empty((weight.n, weight.k), dtype=FP8)
         self._fill(codes, weight, 0)
-        unpacked = ByteWeight(codes, weight.fp8_scales[:, None], 1, weight.k)
-        return Gemm(*fp8_tokens.parts(x), unpacked, bias, weight.affine.dtype)
+        rounded = ByteWeight(codes, weight.fp8_scales[:, None], 1, weight.k)
+        return Gemm(*fp8_tokens.parts(x), rounded, bias, weight.affine.dtype)
 
     def _in_16_bits(
         self, x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None
@@ -74,12 +75,11 @@ class Dequantize:
         return out
 
     def _fill(self, slab: torch.Tensor, weight: PackedWeight, start: int) -> None:
-        dequantize_kernel[
-            triton.cdiv(weight.k, self.block_k), triton.cdiv(len(slab), self.block_n)
-        ](
+        grid = (triton.cdiv(weight.k, self.block_k), triton.cdiv(len(slab), self.block_n))
+        dequantize_kernel[grid](
             weight.words[:, start:],
             weight.affine[:, start:],
-            weight.fp8_scales,
+            weight.fp8_scales if weight.in_fp8 else None,
             slab,
             len(slab),
             weight.n,

@@ -19,7 +19,7 @@ def dequantize_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Unpack the first `columns` of `width` columns into a [columns, depth] matrix."""
+    """Dequantize the first `columns` of N outputs into a [columns, K] matrix."""
     per_word: tl.constexpr = words_ptr.dtype.element_ty.primitive_bitwidth // BITS
     tile_words: tl.constexpr = BLOCK_K // per_word
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Its name in Triton 3.6.
 NO_SPLIT_BLOCK_M = 256
-"""So tall a tile leaves no registers for adding up splits."""
+"""From this BLOCK_M on, no registers are left for the split-K reduction."""
 _NO_SPLIT_BLOCK_M = gl.constexpr(NO_SPLIT_BLOCK_M)
 
 
@@ -96,8 +96,10 @@ def _places(values: gl.tensor, span: gl.tuple, M: gl.tensor, N: gl.tensor) -> gl
 
 
 @gluon.jit
-def _added(like: gl.tensor, places: gl.tuple, partial_ptr: gl.tensor, size: gl.tensor) -> gl.tensor:
-    """The sum of what the splits have stored, in a fixed order."""
+def _reduced(
+    like: gl.tensor, places: gl.tuple, partial_ptr: gl.tensor, size: gl.tensor
+) -> gl.tensor:
+    """The split-K reduction, in a fixed order."""
     _, place, inside = places
     total, split_k = gl.zeros_like(like), gl.num_programs(2)
     batch: gl.constexpr = max(1, 2048 * gl.num_warps() // total.numel)
@@ -147,13 +149,13 @@ def epilogue(
     has_bias: gl.tensor,
     GATED: gl.constexpr,
 ) -> None:
-    """Store this program's tile of the output. The grid is (rows, columns, splits of the depth).
+    """Store this program's tile of the output. The grid is (M tiles, N tiles, split-K).
 
-    A tile comes in bands of rows, the tallest first. A band's span is its first row, and how many
-    rows of its upper half the lower one repeats.
+    A tile comes in bands of tokens, the tallest first. A band's span is its first token, and how
+    many tokens of its first half the second half repeats.
 
-    Where several programs share a tile, each stores its sum in fp32 and the last one to arrive
-    adds them up. So there is one launch, and results are repeatable.
+    With split-K, each program stores its sum in fp32 and the last one to finish adds them up. So
+    there is one launch, and results are repeatable.
     """
     places: gl.tuple = ()
     for i in gl.static_range(len(totals)):
@@ -171,7 +173,7 @@ def epilogue(
             gl.store(counters_ptr, 0)
             added: gl.tuple = ()
             for i in gl.static_range(len(totals)):
-                added += (_added(totals[i], places[i], partial_ptr, M * N),)
+                added += (_reduced(totals[i], places[i], partial_ptr, M * N),)
             totals = added
     if last:
         for i in gl.static_range(len(totals)):

@@ -14,18 +14,18 @@ import triton.language as tl
 
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
-from sglang_accel_plugins.ops.wna16 import Wna16Kernel
 
 _TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def _whole_tiles(weight: PackedWeight, n: int, k: int, group_depth: int) -> bool:
-    """gemlite reads scales without a mask, and only one group of them at a time."""
+def _fits(weight: PackedWeight, m: int, n: int, k: int, group_k: int) -> bool:
+    """Tiles of `n` by `k` must be whole: gemlite reads scales unmasked, one group at a time."""
     return (
-        weight.n % n == 0
+        (weight.kind, weight.activations) == ("plain", "16-bit")
+        and weight.n % n == 0
         and weight.k % k == 0
-        and weight.group % group_depth == 0
-        and weight.words.numel() < 1 << 31
+        and weight.group % group_k == 0
+        and max(weight.words.numel(), m * weight.n) < 1 << 31
     )
 
 
@@ -72,12 +72,12 @@ def _arguments(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> dict
 
 def _finish(out: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
     out = (out if bias is None else out + bias).to(weight.affine.dtype)
-    return launch.gate(out, in_fp8=False) if weight.gated else out
+    return launch.silu_mul(out) if weight.gated else out
 
 
 @dataclass(frozen=True)
 class GemliteGemv:
-    """gemlite's GEMV_REVSPLITK, for one row."""
+    """gemlite's GEMV_REVSPLITK, for one token."""
 
     name: ClassVar[str] = "gemlite-gemv"
 
@@ -87,9 +87,7 @@ class GemliteGemv:
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
         whole_words = self.block_k * weight.bits >= weight.packing
-        return whole_words and _whole_tiles(
-            weight, self.block_n, 2 * self.block_k, 2 * self.block_k
-        )
+        return whole_words and _fits(weight, m, self.block_n, 2 * self.block_k, 2 * self.block_k)
 
     def __call__(
         self,
@@ -127,7 +125,7 @@ class GemliteGemm:
     split_k: int
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
-        return _whole_tiles(weight, self.block_n, self.block_k * self.split_k, self.block_k)
+        return _fits(weight, m, self.block_n, self.block_k * self.split_k, self.block_k)
 
     def __call__(
         self,
@@ -160,8 +158,8 @@ class GemliteGemm:
         return _finish(out, weight, bias)
 
 
-def gemlite_candidates(m: int) -> list[Wna16Kernel]:
-    """Those that tuning tries."""
+def gemlite_candidates(m: int) -> list[GemliteGemv | GemliteGemm]:
+    """The launch settings that the tuner tries for `m` tokens."""
     if m == 1:
         return [GemliteGemv(128, 16, 1), GemliteGemv(256, 32, 2)]
     return [GemliteGemm(max(triton.next_power_of_2(m), 16), 64, 64, 8)] if m <= 64 else []

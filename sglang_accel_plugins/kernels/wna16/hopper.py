@@ -1,4 +1,4 @@
-"""The product on Hopper's own tensor-core instruction, for any number of rows."""
+"""The GEMM on Hopper's `wgmma`, for small and large M."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -24,20 +24,20 @@ class Hopper(Tiled):
     name: ClassVar[str] = "hopper"
 
     registers: int
-    """For each thread at launch. This decides how many programs share a processor."""
+    """For each thread at launch. This decides how many programs share an SM."""
 
     @property
     def boxes(self) -> tuple[int, int]:
-        """The rows of input that one copy brings to the tile's first band, and to its second."""
+        """The tokens in one TMA box of the tile's first band, and in one of its second."""
         upper = 1 << self.block_m.bit_length() - 1
         return (upper, self.block_m - upper) if upper < self.block_m else (max(upper // 2, 8), 0)
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
         return (
             weight.packing == 32
-            and weight.bits in ((4, 8) if weight.fp8_scales is None else (4,))
+            and weight.bits in ((4,) if weight.in_fp8 else (4, 8))
             and self.split_k <= triton.cdiv(weight.k, 2 * self.block_k)
-            and self.can_split(weight, m)
+            and self.can_launch(weight, m)
         )
 
     def __call__(
@@ -50,7 +50,7 @@ class Hopper(Tiled):
         out = weight.new_result(len(x))
         for kernel, columns in self.launches(weight, len(x)):
             kernel.fill(out, columns, x, weight, bias, counters)
-        return launch.quantize(out) if weight.gated and weight.fp8_scales is not None else out
+        return launch.quantize_carried(out) if weight.gated and weight.in_fp8 else out
 
     def launches(self, weight: PackedWeight, m: int) -> list[tuple["Hopper", range]]:
         return [(self, range(weight.n))]
@@ -64,13 +64,14 @@ class Hopper(Tiled):
         bias: torch.Tensor | None,
         counters: torch.Tensor,
     ) -> None:
-        """All columns, or without splits, some whole tiles of them."""
+        """Compute `columns` of the output: all of them, or without split-K some whole tiles."""
         (m, k), first = x.shape, columns.start
-        steps, split_k, partial = self.share(weight, m, steps_at_once=2)
+        steps, split_k, partial = self.split(weight, m, steps_at_once=2)
         scales = (partial, partial)  # Not read.
         box, lower_box = self.boxes
-        if weight.fp8_scales is not None:
+        if weight.in_fp8:
             assert m >= box
+            assert weight.fp8_scales is not None
             x, row_scales = fp8_tokens.parts(x)
             scales = (row_scales, weight.fp8_scales[first:])
         height, groups = (
@@ -78,9 +79,8 @@ class Hopper(Tiled):
             triton.cdiv(self.block_k, weight.kernel_group),
         )
         words, affine = weight.words[:, first:], weight.affine.view(torch.int32)[:, first:, 0]
-        hopper_kernel[
-            triton.cdiv(m, self.block_m), triton.cdiv(len(columns), self.block_n), split_k
-        ](
+        grid = (triton.cdiv(m, self.block_m), triton.cdiv(len(columns), self.block_n), split_k)
+        hopper_kernel[grid](
             _in_boxes(x, box, self.block_k),
             _in_boxes(x, lower_box, self.block_k) if lower_box else None,
             TensorDescriptor.from_tensor(words, [height, self.block_n], _PLAIN),
@@ -108,15 +108,15 @@ class Hopper(Tiled):
 
 
 class HopperWaves(Hopper):
-    """For tiles that each fill a processor, without splits.
+    """For tiles that each fill an SM, without split-K.
 
-    Where the last wave of them would leave most sms idle, tiles of half the height take it.
+    Where the last wave of them would leave most SMs idle, tiles of half the height take it.
     """
 
     name = "hopper-waves"
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
-        return weight.n % self.block_n == 0 and super().fits(weight, m)
+        return self.split_k == 1 and weight.n % self.block_n == 0 and super().fits(weight, m)
 
     def launches(self, weight: PackedWeight, m: int) -> list[tuple[Hopper, range]]:
         sms = sm_count(weight.words.device)
@@ -128,10 +128,10 @@ class HopperWaves(Hopper):
         return [(self, range(edge)), (halved, range(edge, weight.n))]
 
 
-def _in_boxes(x: torch.Tensor, m: int, columns: int) -> TensorDescriptor:
+def _in_boxes(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
     swizzled = NVMMASharedLayout(128, 8 * x.element_size(), 2)
-    # Not its own strides: with one row, the first can be anything.
-    return TensorDescriptor(x, list(x.shape), [x.shape[1], 1], [m, columns], swizzled)
+    # With one token, the first of the tensor's own strides can be anything.
+    return TensorDescriptor(x, list(x.shape), [x.shape[1], 1], [rows, columns], swizzled)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Device code for the sums of one band of a tile, in the registers of Hopper's `wgmma`.
+"""Device code for the `wgmma` accumulator of one band of a tile.
 
-The weights are its first operand, so it adds up the output transposed.
+The weights are the first operand, so the accumulator holds the output transposed.
 """
 
 from triton.experimental import gluon

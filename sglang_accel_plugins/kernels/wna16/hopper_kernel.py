@@ -1,4 +1,4 @@
-"""The device code of the product for Hopper: TMA loads, and `wgmma` with weights in registers."""
+"""The device code of the GEMM for Hopper: TMA loads, and `wgmma` with weights in registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -28,10 +28,11 @@ from sglang_accel_plugins.kernels.wna16.hopper_operands import (
 def _spans(
     M: gl.tensor, BLOCK_M: gl.constexpr, LAST_BOX: gl.constexpr, BANDS: gl.constexpr
 ) -> gl.tuple:
-    """For `epilogue`. Two bands come in a box each, and one in two halves, or at 8 rows whole.
+    """For each band of the tile: its first token, and how many tokens its second half repeats.
 
-    TMA can fill in zeros past the last row, but that made a product up to three times as slow. So
-    a box that would end there moves up. Its rows are then computed twice, to the same bits.
+    A tile of two bands loads each with one TMA box. A single band takes two boxes, or one if it
+    has 8 tokens. TMA can fill in zeros past M, but that made a GEMM up to three times as slow. So a
+    box that would cross M moves back, and some tokens are computed twice, with the same result.
     """
     first = gl.maximum(gl.minimum(gl.program_id(0) * BLOCK_M, M - BLOCK_M), 0)
     repeated = gl.maximum(gl.minimum(BLOCK_M - M, BLOCK_M - LAST_BOX), 0)
@@ -60,7 +61,7 @@ def _fetch(
     GROUP: gl.constexpr,
     BLOCK_M: gl.constexpr,
 ) -> None:
-    """One warp's job: refill each stage as soon as it is free."""
+    """The producer warp: refill each stage as soon as it is free."""
     xs, words, affine, spans = sources
     bands, word_tiles, affine_tiles, ready, free = tiles
     stages: gl.constexpr = ready.shape[0]
@@ -69,7 +70,7 @@ def _fetch(
     column = gl.program_id(1) * words.block_shape[1]
     for step in range(steps):
         stage, at = step % stages, first + step
-        mbarrier.wait(free.index(stage), (step // stages + 1) % 2)  # At first, all are.
+        mbarrier.wait(free.index(stage), (step // stages + 1) % 2)  # All start out free.
         signal = ready.index(stage)
         mbarrier.expect(signal, x_size + words.block_type.nbytes + affine.block_type.nbytes)
         word, group = at * words.block_shape[0], at * block_k // GROUP
@@ -106,7 +107,7 @@ def _multiply(
     KIND: gl.constexpr,
     GATED: gl.constexpr,
 ) -> None:
-    """The other warps' job: unpack one stage while the tensor cores work on the one before."""
+    """The consumer warps: dequantize one stage while the tensor cores work on the one before."""
     bands, word_tiles, affine_tiles, ready, free = tiles
     stages: gl.constexpr = ready.shape[0]
     columns: gl.constexpr = word_tiles.shape[2]
@@ -119,9 +120,9 @@ def _multiply(
 
     totals: gl.tuple = [hopper.warpgroup_mma_init(new_accumulator(band, columns)) for band in bands]
     stage, phase, before = 0, 0, 0
-    gl.assume(steps > 0)  # Or a path around the loop makes ptxas wait after each `wgmma`.
-    for two in range(0, steps, 2):
-        for one in gl.static_range(2):  # Twice, so that each has registers of its own.
+    gl.assume(steps > 0)  # If the loop could be skipped, ptxas would wait after each `wgmma`.
+    for pair in range(0, steps, 2):
+        for half in gl.static_range(2):  # Unrolled, so that each step has registers of its own.
             mbarrier.wait(ready.index(stage), phase)
             words, affine = word_tiles.index(stage), affine_tiles.index(stage)
             if in_fp8:
@@ -133,7 +134,7 @@ def _multiply(
                 started += (start_wgmma(weights, bands[i].index(stage), totals[i]),)
             waited = [hopper.warpgroup_mma_wait(len(bands), [each]) for each in started]
             totals = [hopper.warpgroup_mma_init(each) for each in waited]
-            mbarrier.arrive(free.index(before), pred=two + one > 0)
+            mbarrier.arrive(free.index(before), pred=pair + half > 0)
             wraps = stage == stages - 1
             before, stage, phase = stage, gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
     totals = [hopper.warpgroup_mma_wait(0, [total]) for total in totals]
@@ -175,10 +176,10 @@ def hopper_kernel(
 ) -> None:
     """One tile of the output, in an even number of steps. Past an edge, TMA gives zeros.
 
-    Gluon's tensors have a power of two of rows. A tile of another height has two bands, which
-    share the unpacked weights, and `lower_x` is then the same input in the second band's boxes.
+    Gluon's tensors have sizes that are powers of two. Any other BLOCK_M is cut into two bands that
+    share the dequantized weights, and `lower_x` then describes `x` in the second band's boxes.
 
-    The scales are read only if `x` is FP8, which then needs at least one box of rows.
+    The scales are read only if `x` is FP8, which then needs at least one box of tokens.
     """
     first = gl.program_id(2) * steps
     steps = gl.minimum(steps, all_steps - first)
@@ -204,7 +205,7 @@ def hopper_kernel(
     spans = _spans(M, BLOCK_M, xs[len(xs) - 1].block_shape[0], len(xs))
     scales = (row_scales_ptr, column_scales_ptr)
     ends = (out_ptr, bias_ptr, partial_ptr, counters_ptr, M, N, has_bias)
-    gl.warp_specialize(  # The one warp that fetches needs only 24 registers.
+    gl.warp_specialize(  # The producer warp needs only 24 registers.
         [
             (_multiply, (tiles, steps, spans, scales, ends, BITS, KIND, GATED)),
             (_fetch, ((xs, words, affine, spans), tiles, first, steps, GROUP, BLOCK_M)),

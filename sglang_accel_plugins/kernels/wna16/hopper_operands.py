@@ -1,6 +1,6 @@
-"""Device code that unpacks a tile of weights into the registers that Hopper's `wgmma` takes.
+"""Device code that dequantizes a tile of weights into the registers that Hopper's `wgmma` takes.
 
-`wgmma` reads the input straight from shared memory, so the order of the sum's terms is given.
+`wgmma` reads the activations straight from shared memory, so the order along K is fixed.
 The lanes that hold one column's weights therefore read the same words, and each picks its own
 codes. The order of the columns is free, and gives each thread adjacent ones.
 """
@@ -19,7 +19,7 @@ def weight_operand(
     KIND: gl.constexpr,
     dtype: gl.constexpr,
 ) -> gl.tensor:
-    """Unpack to [output column, input column], with output columns in the order of `wgmma`."""
+    """Dequantize to [N, K], with N in the order of `wgmma`."""
     count: gl.constexpr = word_tile.shape[0]
     columns: gl.constexpr = word_tile.shape[1]
     groups: gl.constexpr = affine_tile.shape[0]
@@ -92,10 +92,10 @@ def _fp8_rounding(middle: int) -> str:
 
 @gluon.jit
 def _scaled_pair(values: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """The product in fp16, in both halves of a word."""
+    """`values` * `factors` in fp16, in both halves of a word."""
     twice: gl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;"
-    products = values.to(gl.float32) * factors
-    return gl.inline_asm_elementwise(twice, "=r,f", [products], gl.int32, True, 1)
+    scaled = values.to(gl.float32) * factors
+    return gl.inline_asm_elementwise(twice, "=r,f", [scaled], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -106,7 +106,7 @@ def fp8_operand(
     KIND: gl.constexpr,
     dtype: gl.constexpr,
 ) -> gl.tensor:
-    """As `weight_operand`, for 4-bit codes. `inverses` are those of the columns' FP8 scales."""
+    """As `weight_operand`, for 4-bit codes. `inverses` is 1 / each column's FP8 scale."""
     count: gl.constexpr = word_tile.shape[0]
     columns: gl.constexpr = word_tile.shape[1]
     groups: gl.constexpr = affine_tile.shape[0]

@@ -1,4 +1,4 @@
-"""The product for few rows, where reading the weights is the cost: one fused kernel."""
+"""The GEMM for small M, where reading the weights is the cost. It runs on Ampere and later."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,24 +7,15 @@ import torch
 import triton
 
 from sglang_accel_plugins.kernels.pdl import pdl_options
+from sglang_accel_plugins.kernels.split_k import MAX_SPLIT_TILES
 from sglang_accel_plugins.kernels.wna16.device_common import NO_SPLIT_BLOCK_M
 from sglang_accel_plugins.kernels.wna16.mma_kernel import mma_kernel
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight, k_multiple
 
-MAX_SPLIT_TILES = 1024
-
-
-def new_tile_counters(device: torch.device) -> torch.Tensor:
-    """Counters for programs that share an output tile. The kernel leaves them at zero.
-
-    Products that may run at once, on different streams, each need their own.
-    """
-    return torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
-
 
 @dataclass(frozen=True)
 class Tiled:
-    """One way to launch a kernel that unpacks as it multiplies."""
+    """One way to launch a kernel that dequantizes in registers."""
 
     block_m: int
     block_n: int
@@ -34,10 +25,10 @@ class Tiled:
     split_k: int
     """How many programs share each output tile."""
 
-    def share(
+    def split(
         self, weight: PackedWeight, m: int, steps_at_once: int = 1
     ) -> tuple[int, int, torch.Tensor]:
-        """The steps of the depth for each program, the splits that this makes, and their sums."""
+        """The K tiles for each program, the number of splits, and room for their partial sums."""
         steps = steps_at_once * triton.cdiv(weight.k, self.block_k * steps_at_once * self.split_k)
         split_k = triton.cdiv(weight.k, steps * self.block_k)
         size = (split_k, m, weight.n) if split_k > 1 else 1
@@ -46,13 +37,13 @@ class Tiled:
     def tiles(self, weight: PackedWeight, m: int) -> tuple[int, int]:
         return -(-m // self.block_m), -(-weight.n // self.block_n)
 
-    def can_split(self, weight: PackedWeight, m: int) -> bool:
-        """Whether counters and registers suffice, and the offsets of the sums fit 32 bits."""
+    def can_launch(self, weight: PackedWeight, m: int) -> bool:
+        """Whether split-K has counters and registers enough, and all offsets fit 32 bits."""
         down, across = self.tiles(weight, m)
         counted = self.split_k == 1 or (
             down * across <= MAX_SPLIT_TILES and self.block_m < NO_SPLIT_BLOCK_M
         )
-        return counted and m * self.split_k * weight.n < 1 << 31
+        return counted and self.stages > 1 and m * self.split_k * weight.n < 1 << 31
 
 
 class Mma(Tiled):
@@ -60,12 +51,12 @@ class Mma(Tiled):
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
         return (
-            weight.fp8_scales is None
+            not weight.in_fp8
             and weight.k % self.block_k == 0
             and self.block_k % k_multiple(weight.bits) == 0
             and self.split_k <= weight.k // self.block_k
             and weight.words.numel() < 1 << 31
-            and self.can_split(weight, m)
+            and self.can_launch(weight, m)
         )
 
     def __call__(
@@ -76,7 +67,7 @@ class Mma(Tiled):
         counters: torch.Tensor,
     ) -> torch.Tensor:
         m, k = x.shape
-        steps, split_k, partial = self.share(weight, m)
+        steps, split_k, partial = self.split(weight, m)
         out = weight.new_result(m)
         mma_kernel[(*self.tiles(weight, m), split_k)](
             x,

@@ -1,9 +1,9 @@
-"""The device code of the fused product: unpack in registers, multiply on the tensor cores.
+"""The device code of the `mma` GEMM: dequantize in registers, multiply on the tensor cores.
 
 Written in Gluon, Triton's dialect with explicit layouts. Left to itself, Triton sends the
-unpacked weights through shared memory, and how it does so changes between releases.
+dequantized weights through shared memory, and how it does so changes between releases.
 
-The weights are the left operand of `mma`, so that a batch is padded to 8 rows and not to 16.
+The weights are the left operand of `mma`, so that M is padded to 8 and not to 16.
 A sum does not depend on the order of its terms, and output columns can be put back in order at
 the end. The kernel uses both freedoms to keep each word in the thread that loaded it.
 """
@@ -69,7 +69,7 @@ def _weight_operand(
     KIND: gl.constexpr,
     dtype: gl.constexpr,
 ) -> gl.tensor:
-    """Unpack to [output column, input column], both in the order that `mma` holds them."""
+    """Dequantize to [N, K], with both axes in the order that `mma` holds them."""
     pairs: gl.constexpr = 16 // BITS
     groups: gl.constexpr = affine_tile.shape[0]
     columns: gl.constexpr = word_tile.shape[1]
@@ -90,7 +90,7 @@ def _weight_operand(
 
 @gluon.jit
 def _input_operand(tile: gl.shared_memory_descriptor, BITS: gl.constexpr) -> gl.tensor:
-    """Read the input as [input column, row], columns in the order of `_weight_operand`."""
+    """Read the activations as [K, M], with K in the order of `_weight_operand`."""
     pairs: gl.constexpr = 16 // BITS
     rows: gl.constexpr = tile.shape[0]
     depth: gl.constexpr = tile.shape[1]
@@ -126,7 +126,7 @@ def mma_kernel(
     STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """One tile of the output, summed over `steps` tiles of the depth."""
+    """One tile of the output, summed over `steps` tiles of K."""
     dtype: gl.constexpr = x_ptr.dtype.element_ty
     word: gl.constexpr = words_ptr.dtype.element_ty
     warps: gl.constexpr = gl.num_warps()
@@ -178,7 +178,7 @@ def mma_kernel(
                 tile_groups,
                 N - first_column,
             )
-            if PDL and ahead == 0:  # The first weights come while the kernel before this ends.
+            if PDL and ahead == 0:  # The first weights load while the previous kernel ends.
                 pdl_wait()
             _start_copy(x_tiles.index(stage), x_ptr + at * BLOCK_K, K, M - first_row, BLOCK_K)
         async_copy.commit_group()

@@ -1,41 +1,47 @@
-"""Low-bit weights in gemlite's layout, and the plain PyTorch reference for their product."""
+"""Low-bit weights in gemlite's layout, and their GEMM in plain PyTorch."""
 
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-from sglang_accel_plugins.kernels.w8a8.reference import FP8, LARGEST, SMALLEST_SCALE
+from sglang_accel_plugins.kernels.norm_act.reference import FP8, FP8_MAX, MIN_SCALE
 
 WORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 # Rows of `words` and `affine` must start on 16-byte boundaries, even with one-byte words.
 N_MULTIPLE = 16
 FP8_UNIT = 256
 _MANTISSA = (1 << 23) - 1  # of fp32
-_REFERENCE_SLAB = 1 << 24  # weights that the reference unpacks at a time
+_REFERENCE_SLAB = 1 << 24  # weights that the reference dequantizes at a time
 
 
 def k_multiple(bits: int) -> int:
-    """The fused kernel takes at least 32 inputs, and four 32-bit words, at a time."""
+    """The `mma` kernel takes at least 32 inputs, and four 32-bit words, at a time."""
     return max(32, 128 // bits)
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A matrix from `depth` inputs to `width` outputs: weight = value * scale + offset."""
+    """A matrix from K inputs to N outputs: weight = value * scale + offset."""
 
     words: torch.Tensor
-    """[depth * bits / packing, width]. Consecutive inputs share a word, low bits first."""
+    """[K * bits / packing, N]. Consecutive inputs share a word, low bits first."""
     affine: torch.Tensor
-    """[groups, width, 2]: the scale and offset of each group of consecutive inputs."""
+    """[groups, N, 2]: the scale and offset of each group of consecutive inputs."""
     bits: int
     kind: str = "plain"
     """A code's value: "plain" is the number itself, and "centered" has half its range taken off.
     "fp8" is e4m3 divided by FP8_UNIT, which keeps small scales out of fp16's subnormal range."""
     gated: bool = False
-    """Whether the columns are a gate and its up in turn. The result is SiLU(gate) * up then."""
+    """Whether gate and up columns are interleaved. The GEMM then returns SiLU(gate) * up."""
+    activations: str = "16-bit"
+    """With "fp8", kernels take `fp8_tokens`, and round the weights to FP8 too."""
     fp8_scales: torch.Tensor | None = None
-    """[width]. With these, the weights are rounded to FP8, and kernels take `fp8_rows`."""
+    """[N]: the scales for that rounding."""
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.activations == "fp8"
 
     @property
     def packing(self) -> int:
@@ -59,7 +65,7 @@ class PackedWeight:
 
     @property
     def kernel_group(self) -> int:
-        """`group` as a compile-time constant: one value serves per-row weights of any depth."""
+        """`group` as a compile-time constant: one value serves per-row weights of any K."""
         return self.group if self.affine.shape[0] > 1 else 1 << 30
 
     def clone(self) -> "PackedWeight":
@@ -70,7 +76,7 @@ class PackedWeight:
 
 
 def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
-    """Turn [width, depth] codes into the `words` of a `PackedWeight`."""
+    """Turn [N, K] codes into the `words` of a `PackedWeight`."""
     shifts = torch.arange(0, packing, bits, dtype=torch.int32, device=codes.device)
     fields = codes.int().reshape(len(codes), -1, len(shifts)) << shifts
     return fields.sum(2).to(WORD_TYPES[packing]).T.contiguous()
@@ -90,19 +96,20 @@ def fit_fp8_scales(weight: PackedWeight, columns: torch.Tensor) -> torch.Tensor:
     scale, offset = weight.affine[:, columns].float().unbind(-1)
     ends = _values(torch.tensor([0, (1 << weight.bits) - 1], device=scale.device), weight)
     largest = (ends[:, None, None] * scale + offset).abs().amax((0, 1))
-    bits = (largest / LARGEST).clamp(min=SMALLEST_SCALE).view(torch.int32)
+    bits = (largest / FP8_MAX).clamp(min=MIN_SCALE).view(torch.int32)
     return ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
 
 
 def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tensor:
-    """The [depth, width] matrix that `weight` stands for, in the type of its scales."""
+    """The [K, N] matrix that `weight` stands for, in the type of its scales."""
     words = weight.words[:, None, columns]
     shifts = torch.arange(0, weight.packing, weight.bits, dtype=words.dtype, device=words.device)
     codes = (words >> shifts[:, None]).bitwise_and_((1 << weight.bits) - 1)
     scale, offset = weight.affine[:, None, columns].float().unbind(-1)
     grouped = _values(codes.reshape(len(scale), weight.group, -1), weight)
     values = grouped.mul_(scale.contiguous()).add_(offset.contiguous())
-    if weight.fp8_scales is not None:  # By way of fp16, in which the kernels unpack.
+    if weight.in_fp8:  # By way of fp16, in which the kernels dequantize.
+        assert weight.fp8_scales is not None
         scales = weight.fp8_scales[columns]
         values = values.div_(scales).half().to(FP8).float().mul_(scales)
     return values.flatten(0, 1).to(weight.affine.dtype)
@@ -111,19 +118,9 @@ def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tens
 def reference_gemm(
     x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """What every kernel is held to: the unpacked weights, multiplied in fp32."""
+    """What every kernel is held to: the dequantized weights, multiplied in fp32."""
     step = max(1, _REFERENCE_SLAB // weight.k)
     slabs = (dequantize(weight, slice(at, at + step)) for at in range(0, weight.n, step))
     out = torch.cat([x.float() @ slab.float() for slab in slabs], dim=-1)
     out = out if bias is None else out + bias
-    return (reference_gate(out) if weight.gated else out).to(x.dtype)
-
-
-def reference_gate(both: torch.Tensor) -> torch.Tensor:
-    return F.silu(both[..., ::2]) * both[..., 1::2]
-
-
-def pad_last(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    """Append zeros along the last axis, up to `size`."""
-    missing = size - tensor.shape[-1]
-    return F.pad(tensor, (0, missing)) if missing else tensor
+    return (F.silu(out[..., ::2]) * out[..., 1::2] if weight.gated else out).to(x.dtype)

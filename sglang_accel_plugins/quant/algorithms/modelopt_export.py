@@ -19,8 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from sglang_accel_plugins import AccelError, ModelFiles
 from sglang_accel_plugins.errors import explain
-from sglang_accel_plugins.quant.formats.modelopt import tensors as scales
-from sglang_accel_plugins.quant.formats.modelopt.config import BLOCKS, PER_TOKEN, STATIC
+from sglang_accel_plugins.quant.formats.modelopt import BLOCKS, PER_TOKEN, STATIC, checked_scale
 from sglang_accel_plugins.utils.files import write_json
 
 _RECIPES = {
@@ -109,7 +108,7 @@ def write(model: Any, tokenizer: Any, folder: Path) -> None:
                 places[name] = file.name
                 if name.endswith((".weight_scale", ".input_scale", ".k_scale", ".v_scale")):
                     scale = tensors.get_tensor(name)
-                    scales.checked(f"ModelOpt's {name}", scale, tuple(scale.shape))
+                    checked_scale(f"ModelOpt's {name}", scale, tuple(scale.shape))
     if not any(name.endswith(".weight_scale") for name in places):
         raise AccelError("ModelOpt found no layer of this model to quantize.")
     if not (folder / _INDEX).exists():  # Without one, SGLang loads an adapter beside it too.

@@ -1,95 +1,56 @@
-"""A linear layer with the checkpoint's FP8 values as they are."""
+"""A layer with FP8 or int8 codes as they are, for 8-bit activations or block scales."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from sglang_accel_plugins import (
-    Checkpoint,
-    LinearImplementation,
-    LinearLayer,
-    Norm,
-    StaticFp8,
-    StoredLinear,
-    StoredMatrix,
-)
+from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer, Norm, StaticFp8
 from sglang_accel_plugins.kernels.layout import as_rows
-from sglang_accel_plugins.kernels.w8a8 import reference
-from sglang_accel_plugins.kernels.w8a8.reference import FP8, ByteWeight, Gemm
-from sglang_accel_plugins.quant.formats.modelopt import tensors
-from sglang_accel_plugins.quant.formats.modelopt.config import BLOCKS, PER_TOKEN, STATIC
+from sglang_accel_plugins.kernels.norm_act.reference import FP8, quantize_per_token, quantize_static
+from sglang_accel_plugins.kernels.w8a8.reference import ByteWeight, Gemm, gemm
+from sglang_accel_plugins.quant.layers.base import QuantizedLinear
+from sglang_accel_plugins.quant.matrix import CODE_TYPES, QuantizedMatrix
+from sglang_accel_plugins.quant.scheme import Scheme
 
 
-class Fp8Linear(StoredLinear):
-    def __init__(self, layer: LinearLayer, checkpoint: Checkpoint) -> None:
-        self.algorithm, self.dtype = checkpoint.algorithm, layer.dtype
-        self.shards = layer.shards
-        self._block = checkpoint.group_size or 0
-        # The largest groups that no shard's or rank's edge cuts through.
-        rows, columns = math.gcd(*layer.shards), layer.inputs
-        if self.algorithm == PER_TOKEN:
-            rows = 1
-        elif self.algorithm == BLOCKS:
-            rows, columns = math.gcd(rows, self._block), math.gcd(columns, self._block, 128)
-        codes = torch.zeros((layer.outputs, layer.inputs), dtype=FP8, device=layer.device)
-        groups = (layer.outputs // rows, layer.inputs // columns)
-        self.weight = ByteWeight(codes, self._ones(groups, layer), rows, columns)
-
-        static = self.algorithm == STATIC
-        self.scale_names = ("weight_scale", "input_scale") if static else ("weight_scale",)
-        self.input_scale = self._ones((1,), layer) if static else None
+class W8a8Linear(QuantizedLinear):
+    def __init__(self, layer: LinearLayer, scheme: Scheme) -> None:
+        super().__init__(layer, scheme)
+        n, self.k, self.mixes_rows = layer.outputs, layer.inputs, scheme.per_tensor
+        # The largest blocks that no shard's or rank's edge cuts through.
+        rows = math.gcd(*layer.shards, scheme.block_rows or n)
+        self.group = math.gcd(self.k, scheme.group, 128) if scheme.group else self.k
+        codes = torch.zeros((n, self.k), dtype=CODE_TYPES[scheme.codes], device=layer.device)
+        scales = codes.new_ones((n // rows, self.k // self.group), dtype=torch.float32)
+        self.weight = ByteWeight(codes, scales, rows, self.group)
+        self.stored_bytes = codes.nbytes + scales.nbytes
+        if scheme.activations == "static":
+            self.input_scale = scales.new_ones(1)
+            self.stored_bytes += self.input_scale.nbytes
+        elif scheme.activations == "16-bit" and self.on_gpu:
+            self.scratch_bytes = 2 * codes.numel()
         self.gated_scale: torch.Tensor | None = None
-        self.follows_norm = False
-        self._input_scales: dict[int, float] = {}  # By each shard's first output.
+        self._input_scales: dict[int, float] = {}  # By the first output of each stored matrix.
 
-        self.backend = "reference"
-        self.counters: torch.Tensor | None = None
-        if layer.device.type == "cuda":
-            from sglang_accel_plugins.ops import w8a8
-
-            self.backend = "triton"
-            self.counters = w8a8.new_tile_counters(layer.device)
-            self.scratch_bytes = 2 * codes.numel() if self.algorithm == BLOCKS else 0
-        held = (codes, self.weight.scales, self.input_scale, self.counters)
-        self.stored_bytes = sum(tensor.nbytes for tensor in held if tensor is not None)
-
-    @staticmethod
-    def _ones(shape: tuple[int, ...], layer: LinearLayer) -> torch.Tensor:
-        return torch.ones(shape, dtype=torch.float32, device=layer.device)
-
-    def load(self, first_output: int, weight: torch.Tensor) -> None:
-        self.weight.codes[first_output : first_output + len(weight)] = weight
-        if self.counters is not None:
-            self.counters.zero_()  # Weights are loaded again after their memory was released.
-
-    def load_scale(self, matrix: StoredMatrix, name: str, scale: torch.Tensor) -> None:
-        if name == "input_scale" and self.input_scale is not None:
+    def _write(self, first_output: int, matrix: QuantizedMatrix) -> None:
+        weight, stop = self.weight, first_output + len(matrix.codes)
+        blocks = torch.arange(first_output, stop, device=matrix.scales.device) // weight.row_group
+        scales = weight.scales.clone()
+        scales[blocks] = matrix.scales
+        if first_output % weight.row_group:  # Its first block began in another matrix.
+            scales[blocks[0]] = weight.scales[blocks[0]]
+        if not torch.equal(scales[blocks], matrix.scales):
+            raise AccelError(f"This model's loader cuts {self.layer.name} across blocks of scales.")
+        weight.codes[first_output:stop], weight.scales[:] = matrix.codes, scales
+        if self.input_scale is not None and matrix.input_scale is not None:
             # ModelOpt gives fused shards equal ones. Otherwise the largest clips none of them.
-            value, renewed = (
-                float(tensors.checked(f"{matrix.name}.{name}", scale, ())),
-                matrix.outputs,
-            )
-            known = {
-                first: old for first, old in self._input_scales.items() if first not in renewed
-            }
-            self._input_scales = known = known | {int(renewed[0]): value}
-            self.input_scale.fill_(max(known.values()))
+            known = {at: s for at, s in self._input_scales.items() if not first_output <= at < stop}
+            self._input_scales = known = known | {first_output: matrix.input_scale}
             differ = len(set(known.values())) > 1
             self.note = "the largest of its shards' input scales" if differ else None
-            return
-        blocks = {STATIC: matrix.shape, PER_TOKEN: (1, matrix.shape[1])}
-        block = blocks.get(str(self.algorithm), (self._block, self._block))
-        weight = self.weight
-        tensors.place(matrix, scale, block, weight.scales, (weight.row_group, weight.column_group))
-
-    def fill_at_random(self) -> None:
-        """With the values that the host gives its own FP8 layers, so that timings compare."""
-        codes = self.weight.codes
-        generator = torch.Generator(codes.device).manual_seed(0)
-        for part in torch.split(codes, 4096):
-            values = torch.empty_like(part, dtype=torch.float16)
-            part.copy_(values.uniform_(-1e-3, 1e-3, generator=generator))
+        if self.input_scale is not None:
+            self.input_scale.fill_(max(self._input_scales.values(), default=1))
 
     def static_fp8(self) -> StaticFp8 | None:
         if self.input_scale is None:
@@ -98,45 +59,49 @@ class Fp8Linear(StoredLinear):
         return StaticFp8(weight.codes, weight.scales.view(-1), self.input_scale, self.gated_scale)
 
     def fuse_norm(self) -> Norm | None:
-        self.follows_norm = self.input_scale is not None
-        return self.norm if self.follows_norm else None
+        self.has_norm = self.input_scale is not None
+        return self.norm if self.has_norm else None
 
     def fuse_gate(self, following: LinearImplementation) -> bool:
-        if isinstance(following, Fp8Linear) and self.weight.scales.numel() == 2:
+        fits = self.input_scale is not None and self.weight.scales.numel() == 2
+        if fits and isinstance(following, W8a8Linear):
             self.gated_scale = following.input_scale
-        return self.gated_scale is not None
-
-    def norm(
-        self, x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        assert self.input_scale is not None
-        run = reference.norm if self.counters is None else torch.ops.sglang_accel.fp8_norm
-        rest = None if residual is None else as_rows(residual)
-        results = run(as_rows(x), rest, weight, epsilon, self.input_scale)
-        return results[0].view(x.shape), None if residual is None else results[1].view(x.shape)
+        self.has_gate = self.gated_scale is not None
+        return self.has_gate
 
     def apply_shards(
         self, x: torch.Tensor, bias: torch.Tensor | None
     ) -> Sequence[torch.Tensor] | None:
-        # A choice by row count would make torch.compile trace once for each side of it.
+        # A choice by token count would make torch.compile trace once for each side of it.
         if torch.compiler.is_compiling() or self.input_scale is None or x.dim() != 2:
             return None
-        if self.counters is None:
-            return torch.split(self.apply(x, bias), list(self.shards), dim=1)
-        from sglang_accel_plugins.ops.w8a8 import shards_of
+        if not self.on_gpu:
+            return torch.split(self.apply(x, bias), list(self.layer.shards), dim=1)
+        from sglang_accel_plugins.ops.w8a8 import by_shard
 
-        return shards_of(Gemm(x, self.input_scale, self.weight, bias, self.dtype), self.shards)
+        call = Gemm(x, self.input_scale, self.weight, bias, self.layer.dtype)
+        return by_shard(call, self.layer.shards)
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        rows, scale, per_token = as_rows(x), self.input_scale, self.algorithm == PER_TOKEN
-        if self.counters is not None:
-            rest = (bias, self.dtype, self.gated_scale, self.counters)
-            out = torch.ops.sglang_accel.w8a8_gemm(rows, scale, per_token, *self.weight, *rest)
+        rows, rest = as_rows(x), (bias, self.layer.dtype, self.gated_scale)
+        out: torch.Tensor
+        if self.on_gpu:
+            given = (rows, self.scheme.activations, self.input_scale)
+            out = torch.ops.sglang_accel.w8a8_gemm(*given, *self.weight, *rest, self.counters)
         else:
-            if per_token:
-                rows, scale = reference.quantize_rows(rows)
-            elif scale is not None and rows.dtype != FP8:
-                rows = reference.quantize(rows, scale)
-            call = Gemm(rows, scale, self.weight, bias, self.dtype, self.gated_scale)
-            out = reference.gemm(call)
-        return out.view(*x.shape[:-1], out.shape[-1])  # type: ignore[no-any-return]
+            codes, scale = self.reference_activations(rows)
+            out = gemm(Gemm(codes, scale, self.weight, *rest))
+        return out.view(*x.shape[:-1], out.shape[1])
+
+    def reference_activations(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The `x` and `x_scale` of a `Gemm`, from plain PyTorch or torchao."""
+        if self.input_scale is not None:
+            return x if x.dtype == FP8 else quantize_static(x, self.input_scale), self.input_scale
+        if self.scheme.activations == "16-bit" or not len(x):
+            return x, None
+        if self.scheme.activations == "per_token":
+            return quantize_per_token(x)
+        from sglang_accel_plugins.quant.algorithms.on_load import quantize
+
+        quantized = quantize(x, self.scheme)
+        return quantized.codes, quantized.scales.contiguous()

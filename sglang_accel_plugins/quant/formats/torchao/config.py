@@ -7,8 +7,10 @@ from typing import Any
 
 from sglang_accel_plugins import AccelError, Checkpoint, ModelFiles
 from sglang_accel_plugins.errors import explain
+from sglang_accel_plugins.quant.formats.config import quantization_config
 from sglang_accel_plugins.quant.formats.torchao import objects
-from sglang_accel_plugins.quant.scheme import SCHEMES, Scheme
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.scheme import Scheme
 
 METHOD = "torchao"
 MIXED = "MIXED"
@@ -19,15 +21,13 @@ PICKLED = (
 )
 
 
-def read_checkpoint(files: ModelFiles) -> Checkpoint | None:
-    config = files.read_json("config.json") or {}
-    places = [place for place in (config, config.get("text_config")) if isinstance(place, dict)]
-    block = next(filter(None, (place.get("quantization_config") for place in places)), None)
-    if not isinstance(block, dict) or str(block.get("quant_method")).lower() != METHOD:
+def describe(files: ModelFiles) -> Checkpoint | None:
+    block = quantization_config(files)
+    if block is None or str(block.text("quant_method")).lower() != METHOD:
         return None
     unknown = Checkpoint(METHOD, None, needs_plugin=True)
     try:
-        checkpoint = _described(unknown, block)
+        checkpoint = _described(unknown, block.content)
     except objects.OtherFormat as error:
         return replace(unknown, not_served=f"its format is {error}. {SERVED}")
     except objects.MALFORMED as error:
@@ -70,7 +70,7 @@ def schemes_of(checkpoint: Checkpoint) -> set[Scheme]:
 
 
 def scheme_for(checkpoint: Checkpoint, module: str) -> Scheme | None:
-    """As transformers chooses it. This is for random weights: real ones say what they are."""
+    """As transformers chooses it."""
     modules, names = dict(checkpoint.modules), (f"{module}.weight", module)
     patterns = [key for key in modules if key.startswith("re:")]
     try:

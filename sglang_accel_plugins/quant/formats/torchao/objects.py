@@ -7,7 +7,8 @@ read as plain data: torchao would build whichever class they name.
 from collections.abc import Callable
 from typing import Any
 
-from sglang_accel_plugins.quant.scheme import SCHEMES, Scheme
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.scheme import Scheme
 
 # A lower bound this small only keeps a row of zeros from giving NaN, which ours never does.
 _HARMLESS_BOUND = 1e-10
@@ -40,7 +41,7 @@ def _spell(value: Any) -> str:
 
 
 def _granularity(saved: Any, *allowed: str) -> str:
-    """One for both the input and the weight. The first that is allowed is the default."""
+    """The one that activations and weights share. The first of `allowed` is the default."""
 
     def kinds(value: Any) -> set[str]:
         both = value if isinstance(value, list) else [value or {"_type": allowed[0], "_data": {}}]
@@ -105,14 +106,16 @@ def of_config(saved: Any) -> Scheme:
 
 
 def of_tensor(saved: Any) -> Scheme:
-    rounding = saved["_data"].get("act_quant_kwargs")
+    quantizing = saved["_data"].get("act_quant_kwargs")
     match saved["_type"]:
         case "Int4TilePackedTo4dTensor" | "Int4Tensor":
             _require(saved, "activation_dtype", "bfloat16", lambda v: _word(v) == "bfloat16")
             return _int4(saved, saved["_data"]["block_size"][-1])
         case "Int8Tensor":
-            return _int8dq(rounding, "mapping_type") if rounding else SCHEMES["int8wo"]
+            return _int8dq(quantizing, "mapping_type") if quantizing else SCHEMES["int8wo"]
         case "Float8Tensor":
-            return _fp8dq(rounding, "float8_dtype", "hp_value") if rounding else SCHEMES["fp8wo"]
+            return (
+                _fp8dq(quantizing, "float8_dtype", "hp_value") if quantizing else SCHEMES["fp8wo"]
+            )
         case other:
             raise OtherFormat(str(other))

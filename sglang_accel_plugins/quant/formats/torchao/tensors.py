@@ -2,17 +2,18 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
-from sglang_accel_plugins import AccelError, EncodedWeight
+from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.errors import explain
+from sglang_accel_plugins.quant.formats.base import SavedWeight, Tensors, Weights
 from sglang_accel_plugins.quant.formats.torchao import objects
 from sglang_accel_plugins.quant.formats.torchao.config import PICKLED, SERVED
-from sglang_accel_plugins.quant.matrix import CODE_TYPES, Quantized, by_row
+from sglang_accel_plugins.quant.matrix import CODE_TYPES, QuantizedMatrix
 from sglang_accel_plugins.utils.reading import parse_json
 
 _PART = re.compile(r"(.+)\._(weight|bias)_(\w+)|.+\._\w+_qdata")
@@ -25,13 +26,12 @@ _PARTS = {
 }
 
 
-class SavedWeight(EncodedWeight):
+class TorchaoWeight(SavedWeight):
     def __init__(self, name: str, header: str) -> None:
-        self.name = name
-        self.parts: dict[str, torch.Tensor] = {}
         try:
             saved = parse_json(header)
-            self.scheme, self._type = objects.of_tensor(saved), saved["_type"]
+            super().__init__(name, objects.of_tensor(saved))
+            self._type = saved["_type"]
             self.expected = set(saved["_tensor_data_names"])
             optional = {"zero_point"} if self._type == "Int8Tensor" else set()
             if odd := (self.expected - optional) ^ _PARTS[self._type]:
@@ -52,17 +52,10 @@ class SavedWeight(EncodedWeight):
             raise AccelError(f"{self.name} has the shape {sizes}. The plugin reads only matrices.")
         return sizes[0], sizes[1]
 
-    def decode(self) -> torch.Tensor:
-        return self.unpack(self.parts["qdata"].device).decode()
-
-    def unpack(self, device: torch.device) -> Quantized:
+    def unpack(self, device: torch.device | None = None) -> QuantizedMatrix:
         parts = {name: part.to(device) for name, part in self.parts.items()}
         readers = {_TILES: self._of_tiles, "Int4Tensor": self._of_pairs}
-        codes, *affine = quantized = readers.get(self._type, self._of_bytes)(parts)
-        has_nan = self.scheme.values == "fp8" and (codes.view(torch.int8) & 0x7F == 0x7F).any()
-        if has_nan or not all(part.isfinite().all() for part in affine if part is not None):
-            raise AccelError(f"{self.name} holds NaN or infinite values.")
-        return quantized
+        return readers.get(self._type, self._of_bytes)(parts)
 
     def _part(self, parts: dict[str, Any], name: str, dtype: Any, *shapes: tuple[int, ...]) -> Any:
         """A `dtype` of None is any wide float."""
@@ -75,11 +68,12 @@ class SavedWeight(EncodedWeight):
             )
         return part
 
-    def _of_bytes(self, parts: dict[str, torch.Tensor]) -> Quantized:
+    def _of_bytes(self, parts: dict[str, torch.Tensor]) -> QuantizedMatrix:
         if "zero_point" in parts and parts["zero_point"].any():
             raise AccelError(f"The format of {self.name} is asymmetric int8. {SERVED}.")
-        codes = self._part(parts, "qdata", CODE_TYPES[self.scheme.values], self.shape)
-        return by_row(codes, self._part(parts, "scale", None, (len(codes), 1), (1, 1), ()))
+        codes = self._part(parts, "qdata", CODE_TYPES[self.scheme.codes], self.shape)
+        scales = self._part(parts, "scale", None, (len(codes), 1), (1, 1), ())
+        return QuantizedMatrix.per_row(codes, scales)
 
     def _groups(self) -> int:
         groups, rest = divmod(self.shape[1], self.scheme.group or 1)
@@ -87,38 +81,38 @@ class SavedWeight(EncodedWeight):
             raise AccelError(f"{self.name} has {self.shape[1]} columns, which are no whole groups.")
         return groups
 
-    def _of_pairs(self, parts: dict[str, torch.Tensor]) -> Quantized:
+    def _of_pairs(self, parts: dict[str, torch.Tensor]) -> QuantizedMatrix:
         """Two signed codes in each byte, the first in its low half."""
-        rows, depth = self.shape
-        pairs = self._part(parts, "qdata", torch.int8, (rows, depth // 2))
+        rows, k = self.shape
+        pairs = self._part(parts, "qdata", torch.int8, (rows, k // 2))
         names, size = ("scale", "zero_point"), (self._groups(), rows)
         scale, zero = (self._part(parts, name, None, size).T for name in names)
-        return Quantized(torch.stack([pairs << 4 >> 4, pairs >> 4], 2).flatten(1), scale, zero)
+        codes = torch.stack([pairs << 4 >> 4, pairs >> 4], 2).flatten(1)
+        return QuantizedMatrix(codes, scale, k // size[0], zero)
 
-    def _of_tiles(self, parts: dict[str, torch.Tensor]) -> Quantized:
+    def _of_tiles(self, parts: dict[str, torch.Tensor]) -> QuantizedMatrix:
         """Tiles of 8 by 128 codes, in the order in which NVIDIA's tensor cores take them."""
-        rows, depth = self.shape
-        down, across = -(-rows // 8), -(-depth // 1024) * 8
+        rows, k = self.shape
+        down, across = -(-rows // 8), -(-k // 1024) * 8
         words = self._part(parts, "qdata", torch.int32, (down, across, 32, 4))
         size = (across * 128 // (self.scheme.group or 1), down * 8, 2)
         affine = self._part(parts, "scale_and_zero", None, size)[: self._groups(), :rows]
         pairs = words.contiguous().view(torch.uint8)
         codes = torch.stack([pairs & 15, pairs >> 4], -1).view(down, across, 8, 4, 4, 2, 4)
-        codes = codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(down * 8, -1)[:rows, :depth]
-        return Quantized(codes.view(torch.int8) - 8, *affine.permute(2, 1, 0))
+        codes = codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(down * 8, -1)[:rows, :k]
+        scale, zero = affine.permute(2, 1, 0)
+        return QuantizedMatrix(codes.view(torch.int8) - 8, scale, k // len(affine), zero)
 
 
-def regroup(
-    files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
-) -> Iterator[tuple[str, torch.Tensor | SavedWeight]]:
-    """A weight's parts may come in any order, and from several files."""
+def read(files: Sequence[str], tensors: Tensors) -> Weights:
+    """A weight's parts may come from several files. Their headers say what each weight is."""
     headers: dict[str, str] = {}
     for file in files:
         if not file.endswith(".safetensors"):
             raise AccelError(f"Cannot serve the checkpoint with {file}: {PICKLED}.")
         with safe_open(file, "pt") as opened:
             headers |= opened.metadata() or {}
-    waiting: dict[str, SavedWeight] = {}
+    waiting: dict[str, TorchaoWeight] = {}
     for name, tensor in tensors:
         if not (match := _PART.fullmatch(name)):
             yield name, tensor
@@ -131,12 +125,12 @@ def regroup(
                 f"The checkpoint has {name}, but not torchao's metadata for it. A tool that "
                 "rewrote the safetensors files may have dropped it."
             )
-        weight = waiting.get(whole) or waiting.setdefault(whole, SavedWeight(whole, headers[whole]))
-        # The loaders that read straight to the GPU use their memory again.
-        tensor = tensor.clone() if tensor.is_cuda else tensor
+        if whole not in waiting:
+            waiting[whole] = TorchaoWeight(whole, headers[whole])
+        weight = waiting[whole]
         # With settings for each module, transformers quantizes biases too. Each is one row.
         is_bias = match[2] == "bias"
-        weight.parts[match[3]] = tensor.reshape(1, -1) if is_bias else tensor
+        weight.add(match[3], tensor.reshape(1, -1) if is_bias else tensor)
         if weight.parts.keys() >= weight.expected:
             del waiting[whole]
             yield whole, weight.decode().flatten() if is_bias else weight

@@ -5,7 +5,6 @@ import math
 import torch
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host.loading.origins import Origin
 
 
 def is_finite(values: torch.Tensor) -> bool:
@@ -18,8 +17,8 @@ def is_finite(values: torch.Tensor) -> bool:
     return all(math.isfinite(end.item()) for end in ends)
 
 
-def check_finite(name: str, values: torch.Tensor, origin: Origin | None) -> None:
-    """`name` is the model's for these values, which may not be the checkpoint's."""
+def check_finite(name: str, values: torch.Tensor, origin: object) -> None:
+    """`name` is the model's name for the values, and `origin` spells the checkpoint's."""
     if not is_finite(values):
         source = f" They come from {origin}." if origin and str(origin) != name else ""
         raise AccelError(f"{name} holds NaN or infinite values as {values.dtype}.{source}")

@@ -1,9 +1,6 @@
-"""The kernels that the torchao plugin offers, and its tuning results on disk."""
+"""The kernels that the tuner is offered for packed weights."""
 
-import functools
 import itertools
-import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,28 +8,13 @@ import torch
 from sglang_accel_plugins import LinearLayer
 from sglang_accel_plugins.kernels.wna16.hopper import Hopper
 from sglang_accel_plugins.ops.wna16_candidates import candidates
-from sglang_accel_plugins.ops.wna16_tuner import file_name
-from sglang_accel_plugins.quant.layers.base import new_linear
-from sglang_accel_plugins.quant.scheme import SCHEMES
-from sglang_accel_plugins.tuning.cache import TuningCache
-from sglang_accel_plugins.tuning.plans import pick, read_plan, write_plan
-
-ROOT = Path(__file__).with_name("cache-format-1") / "torchao"
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.layers.select import new_linear
 
 
 def weight_of(scheme, outputs, inputs):
     layer = LinearLayer("", inputs, (outputs,), torch.bfloat16, torch.device("meta"))
     return new_linear(layer, SCHEMES[scheme]).weight
-
-
-def test_format_1_still_opens():
-    weight, [file] = weight_of("int4wo-64", 6144, 4096), ROOT.rglob("*.json")
-    cache = TuningCache(ROOT, "Some GPU", {"torch": "2.11.0", "triton": "3.6.0"})
-    read = functools.partial(read_plan, candidates=candidates(weight, on_hopper=True))
-    plan = cache.get(file_name(weight), read)
-    assert write_plan(plan) == json.loads(file.read_text())["plan"]
-    names = [pick(plan, rows).name for rows in (8, 9, 2048, 2049, 1 << 20)]
-    assert names == ["fused", "hopper", "hopper-waves", "unpack", "unpack"]
 
 
 @pytest.mark.parametrize("on_hopper", [False, True])

@@ -1,12 +1,24 @@
-"""Read ModelOpt's two descriptions of a checkpoint, either of which may be missing.
+"""ModelOpt's FP8 checkpoints.
 
-`hf_quant_config.json` is the older. Newer exports repeat it in `config.json`, in other words.
+They have two descriptions, either of which may be missing. `hf_quant_config.json` is the older.
+Newer exports repeat it in `config.json`, in other words.
 """
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang_accel_plugins import AccelError, Checkpoint, ModelFiles
+from sglang_accel_plugins.quant.formats.base import Format, SavedWeight, Tensors, Weights
+from sglang_accel_plugins.quant.formats.config import Section, quantization_config
+from sglang_accel_plugins.quant.scheme import Scheme
+
+if TYPE_CHECKING:
+    import torch
+
+    from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 
 METHOD = "modelopt"
 STATIC, PER_TOKEN, BLOCKS = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"
@@ -23,9 +35,9 @@ _TOPICS = {
 Facts = dict[str, Any]  # Has a key of _TOPICS for each topic that a file speaks of.
 
 
-def read_checkpoint(files: ModelFiles) -> Checkpoint | None:
+def describe(files: ModelFiles) -> Checkpoint | None:
     """None if ModelOpt did not make it. Where the files differ, `hf_quant_config.json` counts."""
-    block = _inline_block(files)
+    block = quantization_config(files)
     method = block.text("quant_method") if block else None
     foreign = bool(method) and not str(method).lower().startswith(METHOD)
     inline = (
@@ -33,7 +45,7 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint | None:
     )
     # The Hub is not asked for a file that another format's checkpoint has no reason to hold.
     own_file = None if foreign and not files.is_local else files.read_json(_OWN_FILE)
-    own = {} if own_file is None else _facts(_Section(files.label(_OWN_FILE), own_file))
+    own = {} if own_file is None else _facts(Section(files.label(_OWN_FILE), own_file))
     if own_file is not None and not {"algorithm", "kv_cache"} & {*own, *inline}:
         raise AccelError(f"{files.label(_OWN_FILE)} has no quant_algo.")
     if not own and not inline:
@@ -64,41 +76,7 @@ def _refusal(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-class _Section:
-    """A JSON object whose keys may have any letter case, and whose values are checked."""
-
-    def __init__(self, file: str, content: dict[str, Any]) -> None:
-        self._file = file
-        self._content = {str(key).lower(): value for key, value in content.items()}
-
-    def has(self, *keys: str) -> bool:
-        return any(key in self._content for key in keys)
-
-    def get(self, key: str, kinds: type | tuple[type, ...], expected: str) -> Any:
-        value = self._content.get(key)
-        if value is not None and (not isinstance(value, kinds) or isinstance(value, bool)):
-            raise self.fault(key, expected)
-        return value
-
-    def fault(self, key: str, expected: str) -> AccelError:
-        found = repr(self._content[key])
-        return AccelError(f"{self._file}: {key} should be {expected}, not {found:.80}.")
-
-    def text(self, key: str) -> str | None:
-        return (self.get(key, str, "a string") or "").strip() or None
-
-    def section(self, key: str) -> "_Section | None":
-        content = self.get(key, dict, "an object")
-        return _Section(self._file, content) if content else None
-
-
-def _inline_block(files: ModelFiles) -> _Section | None:
-    config = _Section(files.label(_CONFIG), files.read_json(_CONFIG) or {})
-    language = config.section("text_config") or config
-    return config.section("quantization_config") or language.section("quantization_config")
-
-
-def _facts(section: _Section) -> Facts:
+def _facts(section: Section) -> Facts:
     facts: Facts = {}
     while True:  # The settings are at the top, or under one or two "quantization" keys.
         if producer := section.section("producer"):
@@ -128,7 +106,7 @@ def _name(text: str | None) -> str | None:
     return None if text is None or text.upper() in ("", "NONE") else text.upper()
 
 
-def _kv_scheme(section: _Section) -> str | None:
+def _kv_scheme(section: Section) -> str | None:
     scheme = section.get("kv_cache_scheme", (str, dict), "a string or an object")
     if isinstance(scheme, str):
         return _name(scheme.strip())
@@ -158,3 +136,75 @@ def _differences(own: Facts, inline: Facts) -> list[str]:
             f"{_OWN_FILE} and {_CONFIG} disagree on {topic}: {detail}. {winner} is followed."
         )
     return sentences
+
+
+def scheme_of(checkpoint: Checkpoint) -> Scheme:
+    if checkpoint.algorithm == STATIC:
+        return Scheme(STATIC, "fp8", 8, block_rows=None, activations="static")
+    if checkpoint.algorithm == PER_TOKEN:
+        return Scheme(PER_TOKEN, "fp8", 8, activations="per_token")
+    return Scheme(BLOCKS, "fp8", 8, checkpoint.group_size, block_rows=checkpoint.group_size)
+
+
+def checked_scale(name: str, scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`scale` as fp32 of this shape. On disk it may have more or fewer axes of length 1."""
+    if [n for n in scale.shape if n != 1] != [n for n in shape if n != 1]:
+        raise AccelError(
+            f"{name} has the shape {tuple(scale.shape)}, where the checkpoint's algorithm "
+            f"needs {shape}. Check quant_algo in its config."
+        )
+    scale = scale.float()
+    if len(bad := scale[~(scale.isfinite() & (scale > 0))]):
+        raise AccelError(f"{name} holds {float(bad[0])}, but a scale is finite and above zero.")
+    return scale.reshape(shape)
+
+
+class Fp8Weight(SavedWeight):
+    @property
+    def as_stored(self) -> torch.Tensor:
+        return self.parts["weight"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.as_stored.shape[0], self.as_stored.shape[1]
+
+    def unpack(self, device: torch.device | None = None) -> QuantizedMatrix:
+        from sglang_accel_plugins.quant.matrix import QuantizedMatrix
+
+        if "weight_scale" not in self.parts:
+            raise AccelError(
+                f"The checkpoint has no {self.name}_scale, which its FP8 weight needs. An update "
+                "has to bring the two in one call."
+            )
+        (n, k), input_scale = self.shape, None
+        rows, group = self.scheme.block_rows or n, self.scheme.group or k
+        blocks = (-(-n // rows), -(-k // group))
+        scales = checked_scale(f"{self.name}_scale", self.parts["weight_scale"], blocks)
+        if "input_scale" in self.parts:
+            name = f"{self.name.removesuffix('weight')}input_scale"
+            input_scale = float(checked_scale(name, self.parts["input_scale"], ()))
+        scales = scales.repeat_interleave(rows, 0)[:n]
+        return QuantizedMatrix(self.as_stored, scales, group, input_scale=input_scale)
+
+
+def read(checkpoint: Checkpoint, files: Sequence[str], tensors: Tensors) -> Weights:
+    """Scales also pass by themselves, for the layers that SGLang serves."""
+    import torch
+
+    scheme, waiting = scheme_of(checkpoint), dict[str, Fp8Weight]()
+    parts = {"weight", "weight_scale", *["input_scale"] * (scheme.activations == "static")}
+    for name, tensor in tensors:
+        layer, _, part = name.rpartition(".")
+        is_codes = part == "weight" and tensor.dtype == torch.float8_e4m3fn and tensor.dim() == 2
+        if is_codes or part in parts - {"weight"}:
+            weight = waiting.setdefault(layer, Fp8Weight(f"{layer}.weight", scheme))
+            weight.add(part, tensor)
+            if weight.parts.keys() == parts:
+                yield weight.name, waiting.pop(layer)
+        if not is_codes:
+            yield name, tensor
+    # A missing scale is an error only if the model uses the weight.
+    yield from ((weight.name, weight) for weight in waiting.values() if "weight" in weight.parts)
+
+
+FORMAT = Format(METHOD, describe, read, lambda checkpoint, module: scheme_of(checkpoint))

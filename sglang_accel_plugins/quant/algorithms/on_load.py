@@ -1,0 +1,42 @@
+"""Quantize a weight as it loads, with the quantizer that its scheme names."""
+
+from collections.abc import Iterator
+
+import torch
+from torchao.quantization import Float8Tensor, Int8Tensor, PerRow, PerTensor
+from torchao.quantization.quantize_.common import KernelPreference
+
+from sglang_accel_plugins.quant.algorithms import hqq
+from sglang_accel_plugins.quant.matrix import QuantizedMatrix
+from sglang_accel_plugins.quant.scheme import Scheme
+
+_SLABS = {"hqq": 1 << 24, "torchao": 1 << 26}
+"""Weights at a time. The first needs about 32 bytes for each, and the second up to 20."""
+
+
+def quantize(matrix: torch.Tensor, scheme: Scheme, group: int | None = None) -> QuantizedMatrix:
+    """A weight, or activations. This calls what `quantize_` does, which would also set inductor."""
+    group = group or scheme.group or matrix.shape[1]
+    if scheme.quantizer == "hqq":
+        return hqq.unsigned(matrix, scheme.bits, group)
+    if scheme.bits == 4:
+        return hqq.as_torchao(matrix, group)
+    granularity = PerTensor() if scheme.per_tensor else PerRow()
+    if scheme.codes == "int":
+        made = Int8Tensor.from_hp(matrix.contiguous(), granularity)
+    else:
+        made = Float8Tensor.from_hp(
+            matrix.contiguous(), granularity=granularity, kernel_preference=KernelPreference.TORCH
+        )
+    return QuantizedMatrix.per_row(made.qdata, made.scale)
+
+
+def quantize_in_slabs(
+    weight: torch.Tensor, scheme: Scheme, k: int, group: int
+) -> Iterator[QuantizedMatrix]:
+    """Some rows at a time, to bound the memory, and each padded to `k` inputs."""
+    rows = len(weight) if scheme.per_tensor else max(1, _SLABS[str(scheme.quantizer)] // k)
+    for slab in torch.split(weight, rows):
+        # Padding meets only zero activations. Repeating a weight keeps its group's range.
+        padding = slab[:, -1:].expand(-1, k - slab.shape[1])
+        yield quantize(torch.cat([slab, padding], dim=1), scheme, group)

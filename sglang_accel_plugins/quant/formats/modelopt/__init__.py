@@ -1,1 +1,0 @@
-"""ModelOpt's FP8 checkpoints."""

@@ -1,0 +1,108 @@
+"""What the hooks of every weight plugin do.
+
+Every engine imports this module, so whatever needs torch is imported inside a function.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sglang_accel_plugins import (
+    AccelError,
+    Checkpoint,
+    EngineInfo,
+    LeftAlone,
+    LinearImplementation,
+    LinearLayer,
+    ModelFiles,
+    Settings,
+    StoredLinear,
+)
+from sglang_accel_plugins.core.requirements import (
+    check_16_bits,
+)
+from sglang_accel_plugins.quant import prefill
+from sglang_accel_plugins.quant.formats.base import Format, Tensors, Weights
+from sglang_accel_plugins.quant.scheme import Scheme
+
+TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
+"""As in the extras. We use torchao's private HQQ solver."""
+TO_MULTIPLY = {"triton": ">=3.6"}
+_MIN_INPUTS = 32
+
+
+class Formats:
+    """The checkpoint formats that a plugin serves."""
+
+    def __init__(self, *formats: Format) -> None:
+        self._by_method = {each.method: each for each in formats}
+
+    def describe(self, files: ModelFiles) -> Checkpoint | None:
+        return next(filter(None, (each.describe(files) for each in self._by_method.values())), None)
+
+    def own(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """The checkpoint, if it is in one of the formats."""
+        return checkpoint if checkpoint and checkpoint.method in self._by_method else None
+
+    def read(self, settings: Settings, files: Sequence[str], tensors: Tensors) -> Weights:
+        assert settings.checkpoint is not None
+        return self._by_method[settings.checkpoint.method].read(settings.checkpoint, files, tensors)
+
+    def new_linear(self, settings: Settings, layer: LinearLayer) -> StoredLinear:
+        from sglang_accel_plugins.quant.layers.checkpoint import CheckpointLinear
+
+        assert settings.checkpoint is not None
+        scheme_for = self._by_method[settings.checkpoint.method].scheme_for
+        by_name = functools.partial(scheme_for, settings.checkpoint)
+        return CheckpointLinear(layer, by_name, prefill.in_fp8(settings))
+
+
+def check(plugin: str, settings: Settings, engine: EngineInfo, schemes: Collection[Scheme]) -> None:
+    check_16_bits(f"The {plugin} plugin", engine)
+    prefill.check(settings, engine, [scheme.bits for scheme in schemes])
+    if engine.deterministic:
+        raise AccelError(
+            f"The {plugin} plugin picks its kernel by batch size, so results vary slightly with "
+            f"the batch. Drop --enable-deterministic-inference, or use --no-plugin {plugin}."
+        )
+
+
+def check_unquantized(plugin: str, scheme: Scheme, engine: EngineInfo) -> None:
+    """For quantizing on load."""
+    if engine.quantization:
+        raise AccelError(
+            f"{scheme} needs 16-bit weights, but this model is already quantized "
+            f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
+            f"or serve this one with --no-plugin {plugin}."
+        )
+
+
+def on_load(
+    settings: Settings, layer: LinearLayer, scheme: Scheme
+) -> LinearImplementation | LeftAlone:
+    """A layer that quantizes its weight as it loads."""
+    from sglang_accel_plugins.quant.layers.select import new_linear
+
+    if layer.inputs < _MIN_INPUTS or not layer.outputs:
+        return LeftAlone(f"fewer than {_MIN_INPUTS} inputs")
+    if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
+        return LeftAlone("the model keeps it in 32 bits")
+    return new_linear(layer, scheme, prefill.in_fp8(settings))
+
+
+def warm_up(
+    plugin: str, engine: EngineInfo, linears: Sequence[Any], with_gemlite: bool = False
+) -> dict[str, Any]:
+    """Returns keys for the report."""
+    parts = [part for each in linears for part in getattr(each, "parts", {0: each}).values()]
+    details = {
+        "scheme": "+".join(sorted({str(part.scheme) for part in parts})) or "none",
+        "fp8_prefill": sum(part.fp8_prefill for part in parts),
+        "fused_norms": sum(part.has_norm for part in parts),
+        "fused_activations": sum(part.has_gate for part in parts),
+    }
+    if engine.device != "cuda":
+        return details
+    from sglang_accel_plugins.quant.layers.warm_up import warm_up
+
+    return details | warm_up(plugin, parts, with_gemlite)
