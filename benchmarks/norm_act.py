@@ -14,7 +14,7 @@ from sglang_accel_plugins.host.layers import norm_act
 from sglang_accel_plugins.tuning.timing import GraphTimer, copies_to_outgrow_cache
 
 HIDDEN, INTERMEDIATE = 4096, 14336
-ROWS = (1, 32, 256, 1024, 8192)
+TOKENS = (1, 32, 256, 1024, 8192)
 # The layer, the widths of its inputs, and the values that it reads and writes for each row.
 LAYERS = {
     "RMSNorm": (RMSNorm(HIDDEN), [HIDDEN], 2 * HIDDEN),
@@ -38,9 +38,9 @@ def with_plugin(layer: torch.nn.Module) -> torch.nn.Module:
     return ours
 
 
-def microseconds(function, rows: int, widths: list[int]) -> float:
-    copies = max(4, copies_to_outgrow_cache(2 * rows * sum(widths)))
-    inputs = [[noise(rows, width) for width in widths] for _ in range(copies)]
+def microseconds(function, tokens: int, widths: list[int]) -> float:
+    copies = max(4, copies_to_outgrow_cache(2 * tokens * sum(widths)))
+    inputs = [[noise(tokens, width) for width in widths] for _ in range(copies)]
     calls = [functools.partial(function, *tensors) for tensors in inputs]
     return GraphTimer().median(calls * (48 // copies), 9)
 
@@ -55,11 +55,11 @@ def main() -> None:
     for name, (layer, widths, values) in LAYERS.items():
         layer = layer.to("cuda", torch.bfloat16)
         functions = (layer.forward_native, layer, with_plugin(layer))
-        for rows in ROWS:
-            eager, stock, ours = (microseconds(function, rows, widths) for function in functions)
-            share = 2 * rows * values / ours / bytes_per_us
+        for tokens in TOKENS:
+            eager, stock, ours = (microseconds(function, tokens, widths) for function in functions)
+            share = 2 * tokens * values / ours / bytes_per_us
             times = f"{eager:.1f} | {stock:.1f} | {ours:.1f} | {eager / ours:.1f}x | {share:.0%}"
-            print(f"| {name if rows == ROWS[0] else ''} | {rows:,} | {times} |", flush=True)
+            print(f"| {name if tokens == TOKENS[0] else ''} | {tokens:,} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

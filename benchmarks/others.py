@@ -44,8 +44,8 @@ def humming(weight, count):
         layer.transform()
 
     @functools.cache
-    def settings(rows):
-        return json.dumps(get_heuristics_config(layer.humming_config, rows))
+    def settings(m):
+        return json.dumps(get_heuristics_config(layer.humming_config, m))
 
     return [lambda x, f=layer: f(x, tuning_config=settings(len(x))) for layer in layers]
 
@@ -54,10 +54,10 @@ def gemlite(weight, count):
     """In fp16, with the settings that it ships for this GPU, or else for the nearest size."""
     from gemlite import core
 
-    outputs, inputs = weight.shape
+    n, k = weight.shape
     for table in core.GEMLITE_TRITON_CONFIG_CACHE.values():
-        _borrow_settings(table, outputs, inputs)
-    layers = [core.GemLiteLinear(4, GROUP, inputs, outputs) for _ in range(count)]
+        _borrow_settings(table, n, k)
+    layers = [core.GemLiteLinear(4, GROUP, k, n) for _ in range(count)]
     codes = torch.randint_like(weight, 16, dtype=torch.uint8)
     scales = weight.new_full((weight.numel() // GROUP, 1), 0.005)
     for layer in layers:
@@ -65,14 +65,14 @@ def gemlite(weight, count):
     return layers
 
 
-def _borrow_settings(table, outputs, inputs):
+def _borrow_settings(table, n, k):
     """gemlite's own tuning takes 10 to 20 seconds for each size that it lacks."""
     from gemlite.triton_kernels.utils import get_closest_m
 
     form = (GROUP, 8, 104)  # Eight codes in a word, and 4 bits by 16.
     known = {key[:3]: table[text] for text in table if (key := ast.literal_eval(text))[3:] == form}
-    for rows in {get_closest_m(rows) for rows in range(1, 8193)} if known else ():
-        size = (rows, outputs, inputs)
+    for m in {get_closest_m(m) for m in range(1, 8193)} if known else ():
+        size = (m, n, k)
         distances = {
             other: sum(
                 abs(math.log(a / b)) * w for a, b, w in zip(size, other, (9, 1, 1), strict=True)

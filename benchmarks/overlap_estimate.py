@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from sglang_accel_plugins import ParallelLinear
-from sglang_accel_plugins.te_overlap.collectives import Products, multiply_chunk
+from sglang_accel_plugins.te_overlap.collectives import GatheredOutput, multiply_chunk
 from sglang_accel_plugins.tuning.timing import GraphTimer
 
 # Assumed, not measured: 80% of Hopper's 450 GB/s each way, and a fixed cost for each transfer.
@@ -26,16 +26,16 @@ def transfer(size_bytes: float) -> float:
     return LATENCY_US + size_bytes / BYTES_PER_US
 
 
-def one_product(gathers: bool, shape: tuple[int, int], tokens: int, ranks: int) -> torch.Tensor:
+def one_gemm(gathers: bool, shape: tuple[int, int], tokens: int, ranks: int) -> torch.Tensor:
     """µs for: the product alone, with half an all-reduce, in two chunks, in four, and in a ring."""
-    weights, rows = [noise(shape) for _ in range(8)], tokens // ranks
-    x = noise(ranks, rows, shape[1])
-    part_bytes = 2 * rows * shape[gathers]
+    weights, m = [noise(shape) for _ in range(8)], tokens // ranks
+    x = noise(ranks, m, shape[1])
+    part_bytes = 2 * m * shape[gathers]
 
     def in_chunks(chunks: int, weight: torch.Tensor) -> None:
-        layer, step = ParallelLinear("", gathers, shape[1], None, weight=weight), rows // chunks
-        result = Products(layer, ranks, rows)
-        for index, first in enumerate(range(0, rows, step)):
+        layer, step = ParallelLinear("", gathers, shape[1], None, weight=weight), m // chunks
+        result = GatheredOutput(layer, ranks, m)
+        for index, first in enumerate(range(0, m, step)):
             cut = slice(first, first + step)
             if gathers:
                 result.add(cut, x.view(chunks, ranks, step, -1)[index])
@@ -45,12 +45,12 @@ def one_product(gathers: bool, shape: tuple[int, int], tokens: int, ranks: int) 
     whole = microseconds(functools.partial(functional.linear, x), weights)
     times = [whole, whole + LATENCY_US / 2 + (ranks - 1) * part_bytes / BYTES_PER_US]
     for chunks in (2, 4):
-        product = microseconds(functools.partial(in_chunks, chunks), weights) / chunks
-        travel = transfer((ranks - 1) * part_bytes / chunks)
-        times.append(product + travel + (chunks - 1) * max(product, travel))
+        gemm = microseconds(functools.partial(in_chunks, chunks), weights) / chunks
+        comm = transfer((ranks - 1) * part_bytes / chunks)
+        times.append(gemm + comm + (chunks - 1) * max(gemm, comm))
     # In a ring, a rank's own part need not travel.
-    product = microseconds(lambda w: [functional.linear(part, w) for part in x], weights) / ranks
-    return torch.tensor([*times, product + (ranks - 1) * max(product, transfer(part_bytes))])
+    gemm = microseconds(lambda w: [functional.linear(part, w) for part in x], weights) / ranks
+    return torch.tensor([*times, gemm + (ranks - 1) * max(gemm, transfer(part_bytes))])
 
 
 def main() -> None:
@@ -62,12 +62,10 @@ def main() -> None:
             shapes = [(qkv // ranks, hidden), (hidden, hidden // ranks)]
             shapes += [(2 * mlp // ranks, hidden), (hidden, mlp // ranks)]
             for tokens in TOKENS:
-                parts = (one_product(i % 2 == 0, s, tokens, ranks) for i, s in enumerate(shapes))
-                products, stock, two, four, ring = sum(parts).tolist()
+                parts = (one_gemm(i % 2 == 0, s, tokens, ranks) for i, s in enumerate(shapes))
+                gemms, stock, two, four, ring = sum(parts).tolist()
                 gains = f"{stock / min(two, four):.2f}x | {stock / ring:.2f}x"
-                print(
-                    f"| {name} | {ranks} | {tokens:,} | {products:,.0f} | {stock:,.0f} | {gains} |"
-                )
+                print(f"| {name} | {ranks} | {tokens:,} | {gemms:,.0f} | {stock:,.0f} | {gains} |")
 
 
 if __name__ == "__main__":

@@ -21,21 +21,21 @@ STYLES = {
     "ours": {"color": "#0072b2", "linewidth": 1.8},
 }
 BYTES_PER_WEIGHT = 0.5 + 4 / 64
-TABLE_ROWS = (1, 32, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025, 8192)
+TABLE_TOKENS = (1, 32, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025, 8192)
 
 
 def limits(run, layer):
     """The longer of moving each byte once, and of the arithmetic."""
-    outputs, inputs = layer["shape"]
-    results = outputs // 2 if layer["layer"] == "gate and up" else outputs
+    n, k = layer["shape"]
+    written = n // 2 if layer["layer"] == "gate and up" else n
 
-    def microseconds(rows, speed):
-        moved = outputs * inputs * BYTES_PER_WEIGHT + 2 * rows * (inputs + results)
-        operations = 2 * rows * outputs * inputs / speed
+    def microseconds(tokens, speed):
+        moved = n * k * BYTES_PER_WEIGHT + 2 * tokens * (k + written)
+        operations = 2 * tokens * n * k / speed
         return max(moved / run["bytes_per_us"], operations / run["operations_per_us"])
 
     return {
-        f"hardware's limit, {name}": [microseconds(rows, speed) for rows in run["rows"]]
+        f"hardware's limit, {name}": [microseconds(tokens, speed) for tokens in run["rows"]]
         for name, speed in (("16 bits", 1), ("FP8", 2))
     }
 
@@ -48,8 +48,8 @@ def draw(run, file):
     figure, panels = pyplot.subplots(models, 4, figsize=size, sharex=True, layout="constrained")
     for panel, layer in zip(panels.flat, run["layers"], strict=False):
         times = layer["us"] | limits(run, layer)
-        for way, style in STYLES.items():
-            panel.loglog(run["rows"], times[way], label=way, **style)
+        for name, style in STYLES.items():
+            panel.loglog(run["rows"], times[name], label=name, **style)
         panel.set_title("{}: {}, {}x{}".format(layer["model"], layer["layer"], *layer["shape"]))
         panel.set(xlim=(1, run["rows"][-1]), xticks=[1, 8, 32, 128, 512, 2048, 8192])
         panel.set_ylim(top=2 * times["fp16"][-1])
@@ -64,38 +64,38 @@ def draw(run, file):
     figure.savefig(file, metadata={"Date": None, "Creator": None})
 
 
-def whole_layer(products):
+def whole_layer(gemms):
     return {
-        way: [sum(times) for times in zip(*(product[way] for product in products), strict=True)]
-        for way in products[0]
+        name: [sum(times) for times in zip(*(gemm[name] for gemm in gemms), strict=True)]
+        for name in gemms[0]
     }
 
 
 def summarize(run):
     """The first model's whole layer, and each model's worst cases."""
-    models, rows = {}, run["rows"]
+    models, tokens = {}, run["rows"]
     for layer in run["layers"]:
         models.setdefault(layer["model"], []).append(layer["us"])
     first = whole_layer(next(iter(models.values())))
     print("| Rows |", " | ".join(first), "|")
     print("|--:|" + "--:|" * len(first))
-    for count in TABLE_ROWS:
-        times = (own[rows.index(count)] for own in first.values())
+    for count in TABLE_TOKENS:
+        times = (own[tokens.index(count)] for own in first.values())
         print(f"| {count:,} |", " | ".join(f"{time:,.0f}" for time in times), "|")
-    neighbours = [at for at, (a, b) in enumerate(itertools.pairwise(rows)) if b == a + 1]
+    neighbours = [at for at, (a, b) in enumerate(itertools.pairwise(tokens)) if b == a + 1]
 
-    def step(times, way):
-        return max(times[way][at + 1] / times[way][at] for at in neighbours)
+    def step(times, name):
+        return max(times[name][at + 1] / times[name][at] for at in neighbours)
 
-    def over_fp16(times, way):
-        return max(a / b for a, b in zip(times[way], times["fp16"], strict=True))
+    def over_fp16(times, name):
+        return max(a / b for a, b in zip(times[name], times["fp16"], strict=True))
 
     for title, worst in {"Cost of one more row": step, "Time over fp16's": over_fp16}.items():
         print(f"\n| {title} |", " | ".join(first), "|")
         print("|---|" + "--:|" * len(first))
-        for model, products in models.items():
-            whole = whole_layer(products)
-            pairs = ((worst(whole, way), max(worst(p, way) for p in products)) for way in first)
+        for model, gemms in models.items():
+            whole = whole_layer(gemms)
+            pairs = ((worst(whole, name), max(worst(p, name) for p in gemms)) for name in first)
             print(f"| {model} |", " | ".join(f"{a:.2f} ({b:.2f})" for a, b in pairs), "|")
 
 

@@ -11,7 +11,7 @@ from sglang_accel_plugins.host import config_file, dry_run
 from sglang_accel_plugins.settings import flag_of
 
 # Each with its other spellings.
-_EARLY = {
+_PEEKED_FLAGS = {
     "model_path": ("--model",),
     "revision": (),
     "config": (),
@@ -57,7 +57,7 @@ def name_model(arguments: Sequence[str]) -> list[str]:
 
 def peek(flags: Sequence[str]) -> argparse.Namespace:
     """The few flags that matter before SGLang may be imported, from `--config` too."""
-    parser = _parser_of(*_EARLY)
+    parser = _parser_of(*_PEEKED_FLAGS)
     if file := parser.parse_known_args(flags)[0].config:
         default_device()  # Says so if SGLang, which brings the YAML library, is missing.
         saved = config_file.read(file).items()
@@ -74,7 +74,7 @@ def _parser_of(*names: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sglang-accel", add_help=False, allow_abbrev=False)
     for name in names:
         kind: Any = {"type": int, "default": 1} if name == "tp_size" else {}
-        parser.add_argument(flag_of(name), *_EARLY[name], **kind)
+        parser.add_argument(flag_of(name), *_PEEKED_FLAGS[name], **kind)
     return parser
 
 

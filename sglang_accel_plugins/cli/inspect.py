@@ -14,7 +14,7 @@ from sglang_accel_plugins.core import architectures, manager
 from sglang_accel_plugins.errors import AccelError
 
 _HOST = "sglang"
-_SHOWN = 6
+_MAX_SHOWN = 6
 _EXCLUDES_EXPERTS = re.compile(r"(?<!shared_)experts|(mlp|moe|feed_forward|mixer)\.?\*$")
 
 
@@ -37,7 +37,7 @@ def describe(files: ModelFiles) -> tuple[str | None, Checkpoint]:
     """The plugin that knows the format, if one does. A 16-bit model has no `method`."""
     if os.path.isfile(files.model):
         raise AccelError(f"{files.model} is a file. Name the folder that holds config.json.")
-    return manager.installed().describe(files) or (None, _of_the_host(files))
+    return manager.installed().describe(files) or (None, _without_plugin(files))
 
 
 def examine(files: ModelFiles) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def examine(files: ModelFiles) -> dict[str, Any]:
     return {"format": 1, **facts, "limits": limits}
 
 
-def _of_the_host(files: ModelFiles) -> Checkpoint:
+def _without_plugin(files: ModelFiles) -> Checkpoint:
     config = files.read_json("config.json")
     if config is None:
         raise AccelError(
@@ -96,14 +96,14 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         "Algorithm": facts["algorithm"] or ("unknown" if facts["needs_plugin"] else "none"),
         "Group size": facts["group_size"],
         "KV cache": facts["kv_cache"] or "not quantized",
-        "Modules": _some(modules),
-        "Excluded": _some(facts["excluded"]),
+        "Modules": _abbreviated(modules),
+        "Excluded": _abbreviated(facts["excluded"]),
         "Served by": f"{otherwise}: {why_not}" if why_not else f"{facts['served_by']} plugin",
     }
     lines = [f"{label + ':':12}{value}" for label, value in rows.items() if value]
     return lines + limits + [f"Warning: {sentence}" for sentence in facts["disagreements"]]
 
 
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return ", ".join(items[:_SHOWN]) + more
+def _abbreviated(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MAX_SHOWN} more" if len(items) > _MAX_SHOWN else ""
+    return ", ".join(items[:_MAX_SHOWN]) + more

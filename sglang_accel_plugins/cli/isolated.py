@@ -16,7 +16,7 @@ from typing import Any
 from sglang_accel_plugins.errors import AccelError, explain
 
 Result = dict[str, Any]
-_KEPT_LOG = 1 << 16
+_LOG_TAIL_BYTES = 1 << 16
 # The last line of a traceback, or of argparse's complaint.
 _CAUSE = re.compile(r"^(?:[\w.]+\.|sglang serve: )?((?:\w*Error|Exception|error): .+)$", re.M)
 
@@ -34,7 +34,7 @@ def run(log: Path, work: Callable[..., Result], *arguments: Any) -> Result:
         result: Result = results.recv()
         return result
     except EOFError:
-        return {"error": cause_in(log.read_bytes()[-_KEPT_LOG:].decode(errors="replace"))}
+        return {"error": cause_in(log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace"))}
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid or 0, signal.SIGKILL)

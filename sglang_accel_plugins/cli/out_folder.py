@@ -21,7 +21,7 @@ _CHECKPOINT = re.compile(
     r"(hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _NEEDED_TO_SERVE = (".json", ".jinja", ".safetensors", ".model", ".txt", ".py")
-_HASHED = 16 << 20
+_HASHED_BYTES = 16 << 20
 
 
 def check(out: Path, inputs: Iterable[Path], force: bool) -> None:
@@ -70,8 +70,8 @@ def writing(out: Path, force: bool) -> Iterator[Path]:
         yield draft
         for file in _files(draft):  # safetensors writes for the owner alone, whatever the umask.
             (draft / file).chmod(draft.stat().st_mode & 0o666)
-        prints = {file: _fingerprint(draft / file) for file in _files(draft)}
-        write_json(draft / MANIFEST, {"format": FORMAT, "files": prints})
+        hashes = {file: _fingerprint(draft / file) for file in _files(draft)}
+        write_json(draft / MANIFEST, {"format": FORMAT, "files": hashes})
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
@@ -99,7 +99,7 @@ def _files(folder: Path) -> list[str]:
 def _fingerprint(file: Path) -> str:
     """Its size and the hash of its start, so that a large model is not read again."""
     with file.open("rb") as opened:
-        return f"{file.stat().st_size}:{hashlib.sha256(opened.read(_HASHED)).hexdigest()}"
+        return f"{file.stat().st_size}:{hashlib.sha256(opened.read(_HASHED_BYTES)).hexdigest()}"
 
 
 def _delete_ours(old: Path) -> None:

@@ -43,8 +43,8 @@ def _quantize(options: argparse.Namespace, out: Path) -> bool:
     if method := inspect.describe(files)[1].method:
         raise AccelError(f"{options.model} is already quantized ({method}). Use the 16-bit model.")
     model_config = files.read_json("config.json") or {}
-    if (doubt := _doubt(model_config, options.algorithm)) and not options.any_architecture:
-        raise AccelError(f"{doubt} To write it all the same, add --any-architecture.")
+    if (risk := _load_risk(model_config, options.algorithm)) and not options.any_architecture:
+        raise AccelError(f"{risk} To write it all the same, add --any-architecture.")
     sizes = (options.samples, options.max_length)
     own = text_samples.read(options.calibration, *sizes) if options.calibration else None
     if problems := list(library_problems(_LIBRARIES)):
@@ -56,16 +56,16 @@ def _quantize(options: argparse.Namespace, out: Path) -> bool:
         source = modelopt_export.Source(files, options.trust_remote_code, options.dtype)
         model, tokenizer = source.load(architectures.name_of(model_config), options.device)
         modelopt_export.check_room(model, draft)
-        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        length = min(options.max_length, longest or options.max_length)
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        length = min(options.max_length, context or options.max_length)
         text = own or text_samples.for_calibration(bool(tokenizer.chat_template))
         samples = text_samples.tokenize(text, tokenizer, options.samples, length)
         modelopt_export.calibrate(model, options.algorithm, options.kv_cache, samples)
         modelopt_export.write(model, tokenizer, draft)
-    return not doubt
+    return not risk
 
 
-def _doubt(model_config: Mapping[str, Any], algorithm: str) -> str | None:
+def _load_risk(model_config: Mapping[str, Any], algorithm: str) -> str | None:
     """Why the checkpoint cannot be promised to load."""
     if obstacle := architectures.obstacle(model_config, algorithm):
         fix = (

@@ -140,7 +140,7 @@ class Manager:
                 failed = "; ".join(f"{plugin}: {why}" for plugin, why in self.broken.items())
                 raise AccelError(f"The option {name} belongs to a plugin that failed ({failed}).")
         chosen = [plugin for plugin in asked if plugin.name not in settings.no_plugins]
-        self._check_rivals({plugin.name for plugin in chosen})
+        self._check_exclusive({plugin.name for plugin in chosen})
         return chosen
 
     def _check_names(self, settings: Settings) -> None:
@@ -161,7 +161,7 @@ class Manager:
             if any(own.name == option.name for own in plugin.options)
         }
 
-    def _check_rivals(self, names: set[str]) -> None:
+    def _check_exclusive(self, names: set[str]) -> None:
         for option in self.options:
             if option.exclusive and len(rivals := sorted(names & self.owners(option))) > 1:
                 raise AccelError(
@@ -176,8 +176,8 @@ class Manager:
         for option in options:
             owners = self.owners(option)
             value = settings.get(option.name)
-            heard = owners & {plugin.name for plugin in asked} or owners <= {*settings.no_plugins}
-            if value is not None and not heard:
+            is_used = owners & {plugin.name for plugin in asked} or owners <= {*settings.no_plugins}
+            if value is not None and not is_used:
                 raise AccelError(
                     f"{option.flag} {value!r} turns on no plugin "
                     f"(it is an option of {', '.join(sorted(owners))}). {option.help}"

@@ -25,7 +25,7 @@ from sglang_accel_plugins.utils.versions import installed_version
 # As in the `flashinfer` extra. The guards in `operators` rest on what these versions assume.
 _NEEDS = {"flashinfer-python": ">=0.7.2,<0.8"}
 # The CUDA kernel that adds a residual keeps the row in shared memory, in fp32.
-_WIDEST = 16384
+_MAX_NORM_WIDTH = 16384
 
 
 def _can_compile() -> bool:
@@ -61,8 +61,8 @@ def accel_check(engine: EngineInfo) -> None:
 def accel_norm(engine: EngineInfo, layer: NormLayer) -> NormImplementation | LeftAlone:
     from sglang_accel_plugins.flashinfer.layers import RmsNorm
 
-    if layer.width > _WIDEST:
-        return LeftAlone(f"wider than {_WIDEST:,}")
+    if layer.width > _MAX_NORM_WIDTH:
+        return LeftAlone(f"wider than {_MAX_NORM_WIDTH:,}")
     return RmsNorm(layer, engine)
 
 

@@ -17,7 +17,7 @@ from sglang_accel_plugins.flashinfer import operators  # noqa: F401  # Registers
 from sglang_accel_plugins.utils.versions import installed_version
 
 # Before this version a gate's row gets one thread block, so a few rows leave the GPU nearly idle.
-_SPLITS_ROWS, _FEW_ROWS = Version("0.7.7"), 256
+_FAST_GATE_VERSION, _MIN_GATE_TOKENS = Version("0.7.7"), 256
 
 
 def _backend(engine: EngineInfo) -> str:
@@ -61,17 +61,17 @@ class Gate(GateImplementation):
     def __init__(self, layer: GateLayer, engine: EngineInfo) -> None:
         self.function = layer.function
         self.backend, self._dtype, self._device = _backend(engine), engine.dtype, engine.device
-        self._fewest_rows = 0
+        self._min_tokens = 0
         version = installed_version("flashinfer-python")
-        if engine.device == "cuda" and version and Version(version) < _SPLITS_ROWS:
-            self._fewest_rows = _FEW_ROWS
-            self.note = f"SGLang's faster kernel under {_FEW_ROWS} rows"
+        if engine.device == "cuda" and version and Version(version) < _FAST_GATE_VERSION:
+            self._min_tokens = _MIN_GATE_TOKENS
+            self.note = f"SGLang's faster kernel under {_MIN_GATE_TOKENS} rows"
 
     def yields(self, x: torch.Tensor) -> bool:
         width = x.shape[-1]
         # At other widths and addresses, SGLang's kernel would not get whole vectors.
         return (
-            0 < x.numel() < self._fewest_rows * width
+            0 < x.numel() < self._min_tokens * width
             and x.is_contiguous()
             and width % 32 == x.data_ptr() % 32 == 0
         )

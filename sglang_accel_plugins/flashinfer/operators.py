@@ -25,7 +25,7 @@ def _kernel(name: str, x: torch.Tensor) -> Any:
     return getattr(flashinfer, name)
 
 
-def _pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
+def _row_chunks(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
     """The same rows of each tensor: never none, and never too many."""
     rows, width = tensors[0].shape
     if rows * width < TOO_MANY_ELEMENTS:
@@ -34,7 +34,7 @@ def _pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
     return zip(*(torch.split(tensor, step) for tensor in tensors), strict=True)
 
 
-def _for_norm(x: torch.Tensor) -> torch.Tensor:
+def _aligned(x: torch.Tensor) -> torch.Tensor:
     """`x` if the norms can work on it where it is, or else a copy."""
     if x.is_contiguous():
         fits = x.data_ptr() % 128 == 0
@@ -47,8 +47,8 @@ def _for_norm(x: torch.Tensor) -> torch.Tensor:
 def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float, plus_one: bool) -> torch.Tensor:
     kernel = _kernel("gemma_rmsnorm" if plus_one else "rmsnorm", x)
     result = _norm_like(x)
-    for rows, out in _pieces(x, result):
-        kernel(_for_norm(rows), dense(weight.detach()), epsilon, out)
+    for rows, out in _row_chunks(x, result):
+        kernel(_aligned(rows), dense(weight.detach()), epsilon, out)
     return result
 
 
@@ -60,8 +60,8 @@ def _add_norm(
     x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float, plus_one: bool
 ) -> None:
     kernel = _kernel("gemma_fused_add_rmsnorm" if plus_one else "fused_add_rmsnorm", x)
-    for given in _pieces(x, residual):
-        used = [_for_norm(tensor) for tensor in given]
+    for given in _row_chunks(x, residual):
+        used = [_aligned(tensor) for tensor in given]
         kernel(*used, dense(weight.detach()), epsilon)
         for tensor, result in zip(given, used, strict=True):
             if result is not tensor:

@@ -8,7 +8,7 @@ from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils import reading
 
-LARGEST = 256 << 10
+MAX_BYTES = 256 << 10
 MAX_VALUES = 100_000
 """With each alias spelt out, which can make billions of a few lines."""
 
@@ -17,7 +17,7 @@ def read(path: str) -> dict[str, Any]:
     import yaml  # It comes with SGLang.
 
     try:
-        data = reading.read_bytes(Path(path), LARGEST)
+        data = reading.read_bytes(Path(path), MAX_BYTES)
         _check(root := yaml.compose(data, yaml.SafeLoader))
         content = yaml.safe_load(data)
     except RecursionError:
@@ -46,7 +46,7 @@ def _as_ours(key: str) -> str | None:
 def _check(root: Any) -> None:
     count = 0
 
-    def inside(node: Any) -> Iterable[Any] | None:
+    def children(node: Any) -> Iterable[Any] | None:
         nonlocal count
         if node is None or node.id == "scalar":
             return None
@@ -54,4 +54,4 @@ def _check(root: Any) -> None:
             raise ValueError(f"it has more than {MAX_VALUES:,} values")
         return node.value if node.id == "sequence" else [n for pair in node.value for n in pair]
 
-    reading.check_nesting(root, inside)
+    reading.check_nesting(root, children)

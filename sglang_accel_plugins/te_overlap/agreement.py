@@ -13,8 +13,8 @@ from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.errors import explain
 
 # Others may be minutes behind, while they tune. A rank that dies ends the whole engine anyway.
-_PATIENCE = timedelta(minutes=30)
-PATIENCE_AFTER_FAILING = timedelta(seconds=60)
+_TIMEOUT = timedelta(minutes=30)
+TIMEOUT_AFTER_FAILURE = timedelta(seconds=60)
 
 
 class Ranks:
@@ -25,12 +25,12 @@ class Ranks:
         run = self._store.add(f"sglang_accel/runs/{self._rank}", 1)
         self._rounds = (f"sglang_accel/{run}/{number}" for number in itertools.count())
 
-    def exchange(self, value: Any, patience: timedelta = _PATIENCE) -> list[Any]:
+    def exchange(self, value: Any, timeout: timedelta = _TIMEOUT) -> list[Any]:
         """Every rank's value. It has to be JSON."""
         name = next(self._rounds)
         keys = [f"{name}/{rank}" for rank in range(self._size)]
         self._store.set(keys[self._rank], json.dumps(value))
-        self._store.wait(keys, patience)
+        self._store.wait(keys, timeout)
         return [json.loads(self._store.get(key)) for key in keys]
 
     def ask_each(self, work: Callable[[], str | None]) -> str | None:
@@ -47,20 +47,20 @@ class Ranks:
         The ranks go on only if none raised, or all did at the same place. Otherwise their
         collectives no longer pair up. Then this raises, and the host ends the engine.
         """
-        place = None
+        lines = None
         try:
             fault = work()
         except Exception as error:
             fault = explain(error)
-            place = [frame.lineno for frame in traceback.extract_tb(error.__traceback__)]
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__)]
         fix = "Choose another --te-backend, or start without te-overlap."
         try:
-            outcomes = self.exchange((fault, place), PATIENCE_AFTER_FAILING if place else _PATIENCE)
+            outcomes = self.exchange((fault, lines), TIMEOUT_AFTER_FAILURE if lines else _TIMEOUT)
         except RuntimeError as error:
-            cause = f"failed on rank {self._rank} ({fault})" if place else "never ended"
+            cause = f"failed on rank {self._rank} ({fault})" if lines else "never ended"
             raise AccelError(f"{what} {cause}, and the other ranks do not answer. {fix}") from error
-        faults, places = zip(*outcomes, strict=True)
-        if any(other != places[0] for other in places):
+        faults, all_lines = zip(*outcomes, strict=True)
+        if any(other != all_lines[0] for other in all_lines):
             raise AccelError(f"{what} failed on only some ranks: {_first(list(faults))}. {fix}")
         return _first(list(faults))
 

@@ -33,22 +33,22 @@ class Chunked(Overlap):
     def padded(self, tokens: int) -> int:
         return round_up(tokens, self.ranks)
 
-    def _cuts(self, rows: int) -> list[slice]:
-        step = -(-rows // self.chunks)
-        return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+    def _cuts(self, tokens: int) -> list[slice]:
+        step = -(-tokens // self.chunks)
+        return [slice(first, min(first + step, tokens)) for first in range(0, tokens, step)]
 
     def gather_and_multiply(self, layer: ParallelLinear, part: torch.Tensor) -> torch.Tensor:
         part = to_send(layer, part)
-        under_way: list[tuple[slice, torch.Tensor, Any]] = []
+        pending: list[tuple[slice, torch.Tensor, Any]] = []
         for cut in self._cuts(len(part)):
             chunk = part.new_empty((self.ranks, *part[cut].shape))
             # As bytes, since gloo knows no FP8.
             into, own = (t.view(torch.uint8) for t in (chunk.flatten(0, 1), part[cut]))
             work = dist.all_gather_into_tensor(into, own, self.model.group, async_op=True)
-            under_way.append((cut, chunk, work))
+            pending.append((cut, chunk, work))
 
-        result = Products(layer, self.ranks, len(part))
-        for cut, chunk, work in under_way:
+        result = GatheredOutput(layer, self.ranks, len(part))
+        for cut, chunk, work in pending:
             work.wait()
             result.add(cut, chunk)
         return result.whole.flatten(0, 1)
@@ -56,16 +56,16 @@ class Chunked(Overlap):
     def multiply_and_scatter(self, layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
         parts = pad_rows(x, self.padded(len(x))).view(self.ranks, -1, x.shape[1])
         result = None
-        under_way: list[tuple[torch.Tensor, Any]] = []
+        pending: list[tuple[torch.Tensor, Any]] = []
         for cut in self._cuts(parts.shape[1]):
-            product = multiply_chunk(layer, parts[:, cut]).flatten(0, 1)
+            output = multiply_chunk(layer, parts[:, cut]).flatten(0, 1)
             if result is None:
-                result = product.new_empty((parts.shape[1], product.shape[1]))
+                result = output.new_empty((parts.shape[1], output.shape[1]))
             work = dist.reduce_scatter_tensor(
-                result[cut], product, group=self.model.group, async_op=True
+                result[cut], output, group=self.model.group, async_op=True
             )
-            under_way.append((product, work))  # Its memory may not be reused before the wait.
-        for _, work in under_way:
+            pending.append((output, work))  # Its memory may not be reused before the wait.
+        for _, work in pending:
             work.wait()
         assert result is not None
         return result
@@ -87,10 +87,10 @@ class Symmetric(Chunked):
     def gather_and_multiply(self, layer: ParallelLinear, part: torch.Tensor) -> torch.Tensor:
         if (weight := plain_weight(layer)) is None:
             return super().gather_and_multiply(layer, part)
-        products: list[torch.Tensor] = torch.ops.symm_mem.fused_all_gather_matmul(
+        outputs: list[torch.Tensor] = torch.ops.symm_mem.fused_all_gather_matmul(
             dense(part), [weight.T], 0, self.model.group.group_name
         )[1]
-        return products[0]
+        return outputs[0]
 
     def multiply_and_scatter(self, layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
         if (weight := plain_weight(layer)) is None:
@@ -125,13 +125,13 @@ def multiply_chunk(layer: ParallelLinear, chunk: torch.Tensor) -> torch.Tensor:
     return dense(layer.multiply(dense(chunk.flatten(0, 1)))).view(*chunk.shape[:2], -1)
 
 
-class Products:
+class GatheredOutput:
     """Puts the products of gathered chunks back into the tokens' order."""
 
     whole: torch.Tensor
 
-    def __init__(self, layer: ParallelLinear, ranks: int, rows: int) -> None:
-        self._layer, self._shape = layer, (ranks, rows)
+    def __init__(self, layer: ParallelLinear, ranks: int, tokens: int) -> None:
+        self._layer, self._shape = layer, (ranks, tokens)
 
     def add(self, cut: slice, chunk: torch.Tensor) -> None:
         if (weight := plain_weight(self._layer)) is not None:
@@ -139,7 +139,7 @@ class Products:
                 self.whole = chunk.new_empty((*self._shape, len(weight)))
             torch.bmm(chunk, weight.T.expand(len(chunk), -1, -1), out=self.whole[:, cut])
             return
-        product = multiply_chunk(self._layer, chunk)
+        output = multiply_chunk(self._layer, chunk)
         if not cut.start:
-            self.whole = product.new_empty((*self._shape, product.shape[-1]))
-        self.whole[:, cut] = product
+            self.whole = output.new_empty((*self._shape, output.shape[-1]))
+        self.whole[:, cut] = output

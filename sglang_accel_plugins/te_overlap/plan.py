@@ -30,63 +30,63 @@ class Plan(OverlapPlan):
         dropped: Mapping[str, str],
     ) -> None:
         self._by_span, self._beyond = by_span, beyond
-        named = {f"{first}-{last}": way for (first, last), way in by_span.items()}
+        named = {f"{first}-{last}": c for (first, last), c in by_span.items()}
         named["more"] = beyond
-        self.used = {way for way in named.values() if way}
-        self.backend = "+".join(sorted({way.backend for way in self.used})) or "none"
+        self.used = {overlap for overlap in named.values() if overlap}
+        self.backend = "+".join(sorted({overlap.backend for overlap in self.used})) or "none"
         self.layers = sum(map(len, model.blocks)) if self.used else 0
         details: dict[str, Any] = {
-            "tokens": {name: way.label if way else "off" for name, way in named.items()},
+            "tokens": {name: c.label if c else "off" for name, c in named.items()},
             "not_used": dict(dropped),
         }
-        for way in self.used:
-            if isinstance(way, Userbuffers):
-                details |= {"te_layers": way.layers, "te_buffer_bytes": way.buffer_bytes}
+        for overlap in self.used:
+            if isinstance(overlap, Userbuffers):
+                details |= {"te_layers": overlap.layers, "te_buffer_bytes": overlap.buffer_bytes}
         if self.used and model.device.type == "cuda":
             details["caution"] = f"the {self.backend} backend has not been run on several GPUs"
         self.details = details
 
     def choose(self, tokens: int) -> Overlap | None:
-        for (first, last), way in self._by_span.items():
+        for (first, last), overlap in self._by_span.items():
             if tokens <= last:
-                return way if tokens >= first else None
+                return overlap if tokens >= first else None
         return self._beyond
 
 
 def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
     sizes = buckets.sizes(min_tokens, model.most_tokens, model.group.size())
     spans, ranks, check = buckets.spans(sizes, min_tokens), Ranks(model.cpu_group), SelfCheck(model)
-    ways = [way for way in candidates(model, sizes) if backend in ("auto", way.backend)]
+    offered = [c for c in candidates(model, sizes) if backend in ("auto", c.backend)]
 
-    dropped = {way.label: fault for way in ways if (fault := _fault(way, ranks, check, spans))}
-    right = [way for way in ways if way.label not in dropped]
-    if not right:
+    dropped = {c.label: fault for c in offered if (fault := _validate(c, ranks, check, spans))}
+    valid = [c for c in offered if c.label not in dropped]
+    if not valid:
         causes = "; ".join(f"{label}: {fault}" for label, fault in dropped.items())
         raise AccelError(f"--te-backend {backend} failed its self-check. {causes}")
 
     by_span, slower = {}, []
     for span in spans:
         ends = sorted(set(span))
-        times = {w: [_seconds(w, ranks, check, tokens) for tokens in ends] for w in [*right, None]}
+        times = {c: [_seconds(c, ranks, check, tokens) for tokens in ends] for c in [*valid, None]}
         # A backend that was named is used, however it compares with the host.
-        rivals = {way: seconds for way, seconds in times.items() if way or backend == "auto"}
-        by_span[span] = way = fastest(rivals)
+        eligible = {c: seconds for c, seconds in times.items() if c or backend == "auto"}
+        by_span[span] = overlap = fastest(eligible)
         slower += [
-            f"{own * 1e3:.2f} ms against {hosts * 1e3:.2f} at {tokens} tokens"
-            for tokens, own, hosts in zip(ends, times[way], times[None], strict=True)
-            if own > hosts
+            f"{own * 1e3:.2f} ms against {stock * 1e3:.2f} at {tokens} tokens"
+            for tokens, own, stock in zip(ends, times[overlap], times[None], strict=True)
+            if own > stock
         ]
     # Only chunks need no memory that was set aside for a size.
-    beyond = fastest({w: seconds for w, seconds in rivals.items() if not w or type(w) is Chunked})
+    beyond = fastest({c: seconds for c, seconds in eligible.items() if not c or type(c) is Chunked})
 
     plan = Plan(model, by_span, beyond, dropped)
-    for way in right:
-        if way not in plan.used:
-            way.release()
+    for overlap in valid:
+        if overlap not in plan.used:
+            overlap.release()
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
     if model.group.rank() == 0:
-        _explain(plan.details, backend, slower)
+        _log_plan(plan.details, backend, slower)
     return plan
 
 
@@ -99,31 +99,31 @@ def candidates(model: ParallelModel, sizes: Sequence[int]) -> list[Chunked]:
 
 def fastest(times: Times) -> Chunked | None:
     """Of the ways that beat the host at both ends, if the host is among them."""
-    host = times.get(None)
+    stock = times.get(None)
     winners = [
-        way
-        for way, seconds in times.items()
-        if way and (host is None or all(a < b for a, b in zip(seconds, host, strict=True)))
+        overlap
+        for overlap, seconds in times.items()
+        if overlap and (stock is None or all(a < b for a, b in zip(seconds, stock, strict=True)))
     ]
-    return min(winners, key=lambda way: sum(times[way]), default=None)
+    return min(winners, key=lambda overlap: sum(times[overlap]), default=None)
 
 
-def _fault(way: Chunked, ranks: Ranks, check: SelfCheck, spans: Sequence[Span]) -> str | None:
-    what = f"The self-check of te-overlap ({way.label})"
-    compare = functools.partial(check.fault, way, [tokens for span in spans for tokens in span])
-    if obstacle := ranks.ask_each(way.obstacle):
+def _validate(overlap: Chunked, ranks: Ranks, check: SelfCheck, spans: list[Span]) -> str | None:
+    what = f"The self-check of te-overlap ({overlap.label})"
+    compare = functools.partial(check.fault, overlap, [tokens for span in spans for tokens in span])
+    if obstacle := ranks.ask_each(overlap.obstacle):
         return obstacle
-    if fault := ranks.attempt(what, way.set_up) or ranks.attempt(what, compare):
-        way.release()
+    if fault := ranks.attempt(what, overlap.set_up) or ranks.attempt(what, compare):
+        overlap.release()
     return fault
 
 
-def _seconds(way: Chunked | None, ranks: Ranks, check: SelfCheck, tokens: int) -> float:
+def _seconds(overlap: Chunked | None, ranks: Ranks, check: SelfCheck, tokens: int) -> float:
     """The slowest rank's, so that all choose alike."""
-    return float(max(ranks.exchange(check.seconds(way, tokens))))
+    return float(max(ranks.exchange(check.seconds(overlap, tokens))))
 
 
-def _explain(details: Mapping[str, Any], backend: str, slower: Sequence[str]) -> None:
+def _log_plan(details: Mapping[str, Any], backend: str, slower: Sequence[str]) -> None:
     for label, fault in details["not_used"].items():
         logger.warning("te-overlap does not use %s: %s", label, fault)
     tokens = details["tokens"]

@@ -25,8 +25,8 @@ class SelfCheck:
         self._generator = torch.Generator(model.device).manual_seed(self._rank)
 
     def _input(self, layer: ParallelLinear, overlap: Overlap | None, tokens: int) -> torch.Tensor:
-        rows = overlap.padded(tokens) // self._ranks if overlap and layer.gathers else tokens
-        x = torch.empty((rows, layer.inputs), dtype=self._model.dtype, device=self._model.device)
+        m = overlap.padded(tokens) // self._ranks if overlap and layer.gathers else tokens
+        x = torch.empty((m, layer.inputs), dtype=self._model.dtype, device=self._model.device)
         return x.normal_(generator=self._generator)
 
     def _run(self, layer: ParallelLinear, overlap: Overlap | None, x: torch.Tensor) -> torch.Tensor:
@@ -35,7 +35,7 @@ class SelfCheck:
         run = overlap.gather_and_multiply if layer.gathers else overlap.multiply_and_scatter
         return run(layer, x)
 
-    def _plain(self, layer: ParallelLinear, x: torch.Tensor, padded: int) -> torch.Tensor:
+    def _reference(self, layer: ParallelLinear, x: torch.Tensor, padded: int) -> torch.Tensor:
         if layer.gathers:
             whole = x.new_empty((padded, layer.inputs))
             dist.all_gather_into_tensor(whole, x, self._model.group)
@@ -52,7 +52,7 @@ class SelfCheck:
             for layer in self._layers:
                 x = self._input(layer, overlap, tokens)
                 result = self._run(layer, overlap, x).float()
-                expected = self._plain(layer, x, overlap.padded(tokens))
+                expected = self._reference(layer, x, overlap.padded(tokens))
                 rounding = max(4 * torch.finfo(self._model.dtype).eps, 1e-4)
                 bound = rounding if layer.weight is not None else _QUANTIZED_ERROR
                 if result.shape != expected.shape or not torch.all(
@@ -75,15 +75,15 @@ class SelfCheck:
         return statistics.median(self._time(run, _REPEATS) for _ in range(3))
 
     def _time(self, run: Callable[[], None], repeats: int) -> float:
-        self._finish()
+        self._synchronize()
         dist.barrier(self._model.cpu_group)
         start = time.perf_counter()
         for _ in range(repeats):
             run()
-        self._finish()
+        self._synchronize()
         return (time.perf_counter() - start) / repeats
 
-    def _finish(self) -> None:
+    def _synchronize(self) -> None:
         if self._model.device.type == "cuda":
             torch.cuda.synchronize()
 

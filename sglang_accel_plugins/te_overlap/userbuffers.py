@@ -134,7 +134,7 @@ class Userbuffers(Chunked):
         operands: tuple[Any, Any] = layer.weight, x
         if fp8 := layer.fp8:
             operands = _as_fp8(fp8.codes, fp8.scales[:1]), _as_fp8(x, fp8.input_scale)
-        product: torch.Tensor = general_gemm(
+        output: torch.Tensor = general_gemm(
             operands[0],
             operands[1],
             out_dtype=self.model.dtype,
@@ -144,7 +144,7 @@ class Userbuffers(Chunked):
             ub_type=collective,
             extra_output=scattered,
         )[0]
-        return product
+        return output
 
 
 def multicast_obstacle(supported: bool) -> str | None:
@@ -163,13 +163,13 @@ def _as_fp8(codes: torch.Tensor, scale: torch.Tensor) -> Any:
     )
 
 
-def _rescale(layer: ParallelLinear, product: torch.Tensor) -> torch.Tensor:
+def _rescale(layer: ParallelLinear, output: torch.Tensor) -> torch.Tensor:
     """TE takes one scale for a weight, so it has made this product with the first alone."""
     assert layer.fp8 is not None
     scales = layer.fp8.scales
     if layer.fp8.gated_scale is not None:
         from sglang_accel_plugins.kernels.norm_act import launch
 
-        return launch.silu_mul_static(product, scales, layer.fp8.gated_scale)
-    product.view(len(product), len(scales), -1).mul_((scales / scales[0])[:, None])
-    return product if layer.bias is None else product.add_(layer.bias)
+        return launch.silu_mul_static(output, scales, layer.fp8.gated_scale)
+    output.view(len(output), len(scales), -1).mul_((scales / scales[0])[:, None])
+    return output if layer.bias is None else output.add_(layer.bias)

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-DEEPEST = 32
+MAX_DEPTH = 32
 """How far lists and objects may nest."""
-TOO_DEEP = f"it nests deeper than {DEEPEST} levels"
+TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 
 
-def read_bytes(path: Path, largest: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     """Raises `ValueError` past `largest` bytes. A pipe has no size, so it is read up to there."""
-    if path.stat().st_size <= largest:
+    if path.stat().st_size <= max_bytes:
         with path.open("rb") as file:
-            if len(data := file.read(largest + 1)) <= largest:
+            if len(data := file.read(max_bytes + 1)) <= max_bytes:
                 return data
-    size = f"{largest >> 20} MiB" if largest >> 20 else f"{largest >> 10} KiB"
+    size = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
     raise ValueError(f"it is larger than {size}")
 
 
@@ -29,12 +29,12 @@ def parse_json(data: str | bytes) -> Any:
     return content
 
 
-def check_nesting(root: Any, inside: Callable[[Any], Iterable[Any] | None]) -> None:
+def check_nesting(root: Any, children: Callable[[Any], Iterable[Any] | None]) -> None:
     """`inside` gives what a list or an object holds, and None for any other value."""
     level = [root]
-    for _ in range(DEEPEST):
-        level = [value for item in level for value in inside(item) or ()]
-    if any(inside(item) is not None for item in level):
+    for _ in range(MAX_DEPTH):
+        level = [value for item in level for value in children(item) or ()]
+    if any(children(item) is not None for item in level):
         raise ValueError(TOO_DEEP)
 
 

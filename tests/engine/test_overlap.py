@@ -197,7 +197,7 @@ def change():
         return original(*arguments, **keywords)
 
     dist.all_gather_into_tensor = gather
-    agreement.PATIENCE_AFTER_FAILING = datetime.timedelta(seconds=2)
+    agreement.TIMEOUT_AFTER_FAILURE = datetime.timedelta(seconds=2)
 """
 
 

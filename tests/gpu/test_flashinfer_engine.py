@@ -5,7 +5,7 @@ import torch
 
 from tests.support import families, fp8, models, profiles, reference
 from tests.support.engines import GPU, request
-from tests.support.rowwise import slow_at_few_rows
+from tests.support.norm_act import slow_at_few_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -58,7 +58,7 @@ def test_same_scores_with_and_without(old_host, tmp_path, family):
     print("KERNELS", {name[:120]: count for name, count in kernels.items()})
     steps = 3 * 23
     assert sum(n for name, n in kernels.items() if "rmsnorm" in name) >= 5 * steps
-    slow = slow_at_few_rows()  # Then only the long prefills are FlashInfer's.
+    slow = slow_at_few_tokens()  # Then only the long prefills are FlashInfer's.
     gates = sum(n for name, n in kernels.items() if "act_and_mul" in name)
     assert gates >= (2 if slow else 2 * steps)
     notes = {"SGLang's faster kernel under 256 rows": 2} if slow else {}

@@ -8,7 +8,7 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from sglang_accel_plugins import AccelError
-from tests.support.rowwise import assert_rounded, operators, plug, plugged
+from tests.support.norm_act import assert_rounded, operators, plug, plugged
 
 pytestmark = pytest.mark.gpu
 both_types = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -35,18 +35,18 @@ def te(monkeypatch):
 
 def ready(model, label):
     sizes = buckets.sizes(3072, 4096, model.group.size())
-    (way,) = (way for way in plan.candidates(model, sizes) if way.label == label)
-    assert way.obstacle() is None
-    way.set_up()
-    return way
+    (overlap,) = (overlap for overlap in plan.candidates(model, sizes) if overlap.label == label)
+    assert overlap.obstacle() is None
+    overlap.set_up()
+    return overlap
 
 
 def errors(device, label, kind, dtype):
     model = small_model(device, dtype, kind)
-    way, worst = ready(model, label), []
+    overlap, worst = ready(model, label), []
     for tokens in (4096, 1, 3071, 3073, 4095):
         x = same_input(model, tokens, seed=tokens)
-        worst.append(worst_row(through_block(model, way, x), through_block(model, None, x)))
+        worst.append(worst_row(through_block(model, overlap, x), through_block(model, None, x)))
     return worst
 
 
@@ -76,15 +76,15 @@ def stalled_errors(device, skip_waits):
         torch.cuda._sleep(10**7 * (1 + 2 * dist.get_rank()))
 
     def stalled(multiply):
-        def product(x):
+        def gemm(x):
             stall()  # A collective that does not wait for this would send stale memory.
             return multiply(x)
 
-        return product
+        return gemm
 
     block = [replace(layer, multiply=stalled(layer.multiply)) for layer in model.blocks[0]]
     model = replace(model, blocks=[block])
-    way, results, stream = ready(model, "4 chunks"), [], torch.cuda.Stream()
+    overlap, results, stream = ready(model, "4 chunks"), [], torch.cuda.Stream()
     if skip_waits:
         dist.Work.wait = lambda work: True
         time.sleep(dist.get_rank())
@@ -93,7 +93,7 @@ def stalled_errors(device, skip_waits):
         for x in inputs:
             late = torch.full_like(x, torch.nan)
             stall()
-            results.append(through_block(model, way, late.copy_(x)))
+            results.append(through_block(model, overlap, late.copy_(x)))
             # Memory that was freed too early would now be overwritten.
             poison = [torch.full((2**n,), torch.nan, device=device) for n in range(12, 20)]
             del late, poison
@@ -113,12 +113,12 @@ def test_streams_are_ordered(backend, count):
 
 def replay_errors(device, label):
     model = small_model(device, torch.bfloat16)
-    way, x = ready(model, label), same_input(model, 4095)
-    through_block(model, way, x)
+    overlap, x = ready(model, label), same_input(model, 4095)
+    through_block(model, overlap, x)
     torch.cuda.synchronize()
     graph, worst = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
-        result = through_block(model, way, x)
+        result = through_block(model, overlap, x)
     for seed in (1, 2):
         x.copy_(same_input(model, 4095, seed))
         graph.replay()
@@ -160,7 +160,7 @@ def test_self_check_passes_and_ranks_agree(request, backend, count, with_te):
 
 
 def fp16_through_te(device):
-    Userbuffers.serves = lambda way, layer: True
+    Userbuffers.serves = lambda overlap, layer: True
     with pytest.raises(AccelError, match="te: it gives wrong values for o at 1024 tokens"):
         plan.make_plan(small_model(device, torch.float16, most_tokens=1024), "te", 1024)
     return True

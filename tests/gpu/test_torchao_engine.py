@@ -47,9 +47,9 @@ def check_on_load(host, trained, scheme, variables=None, **settings):
     assert (report["scheme"], report["notes"]) == (scheme, {})
     assert report["kernel"] in log
 
-    def load(product):
+    def load(gemm):
         model = reference.load(trained, dtype=getattr(torch, dtype), device="cuda")
-        return schemes.replace_projections(model, lambda w: product(schemes.quantized(w, scheme)))
+        return schemes.replace_projections(model, lambda w: gemm(schemes.quantized(w, scheme)))
 
     check(f"{host.version} {scheme} {dtype}", answers, load, trained)
     return log
@@ -81,7 +81,7 @@ def test_checkpoint_with_settings_for_each_module(new_host, trained, tmp_path):
     assert report["scheme"] == "fp8dq-per_row+fp8dq-per_tensor+int4wo-128+int8dq"
     assert (report["notes"], report["decoded"]) == ({"shards in different schemes": 1}, 0)
 
-    def load(product):
-        return schemes.load_saved(folder, product, dtype=torch.bfloat16, device="cuda")
+    def load(gemm):
+        return schemes.load_saved(folder, gemm, dtype=torch.bfloat16, device="cuda")
 
     check("checkpoint", answers, load, trained)

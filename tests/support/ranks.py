@@ -71,10 +71,8 @@ def _block(described, kind, rank):
         gathers, biased = index % 2 == 0, kind == "biased"
         weight = new(layer.outputs, layer.inputs) / 16
         bias = new(layer.outputs) if biased and (gathers or rank == 0) else None
-        product = functools.partial(functional.linear, weight=weight, bias=bias)
-        block.append(
-            ParallelLinear(layer.name, gathers, layer.inputs, product, biased, bias, weight)
-        )
+        gemm = functools.partial(functional.linear, weight=weight, bias=bias)
+        block.append(ParallelLinear(layer.name, gathers, layer.inputs, gemm, biased, bias, weight))
     return block
 
 

@@ -48,7 +48,7 @@ def with_fp8_prefill(model, ranks=1):
     def rounded(values, scale):
         return (values / scale).to(torch.float8_e4m3fn).float() * scale
 
-    def product(x, weight):
+    def gemm(x, weight):
         # For a weight, any power of two that brings it into range gives the same digits.
         scale = (weight.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
         weight = rounded((weight / scale).half().float(), 1) * scale
@@ -57,7 +57,7 @@ def with_fp8_prefill(model, ranks=1):
     def forward(linear, parts, x):
         if x.shape[-2] <= 128:
             return torch.nn.functional.linear(x, linear.weight, linear.bias)
-        out = sum(map(product, x.float().chunk(parts, -1), linear.weight.float().chunk(parts, -1)))
+        out = sum(map(gemm, x.float().chunk(parts, -1), linear.weight.float().chunk(parts, -1)))
         return (out if linear.bias is None else out + linear.bias).to(x.dtype)
 
     for name, module in model.named_modules():

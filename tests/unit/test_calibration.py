@@ -25,16 +25,16 @@ def read(folder, name, data):
 
 
 def test_paragraphs_as_windows_saves_them(tmp_path):
-    texts = read(tmp_path, "a.TXT", "\ufeffOne\r\ntwo\r\n \r\n\r\nThrée\r\n")
-    assert [text.content for text in texts] == ["One\ntwo", "Thrée"]
+    passages = read(tmp_path, "a.TXT", "\ufeffOne\r\ntwo\r\n \r\n\r\nThrée\r\n")
+    assert [text.content for text in passages] == ["One\ntwo", "Thrée"]
 
 
 def test_every_kind_of_record(tmp_path):
     typed = [{"role": "User ", "content": "Hi"}]
     records = [{"Text": "a\u2028b", "id": 1}, "plain", {"messages": CHAT}, typed, {"text": " "}]
     lines = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
-    texts = read(tmp_path, "a.jsonl", f"\ufeff{lines}")
-    assert [text.content for text in texts] == ["a\u2028b", "plain", CHAT, CHAT]
+    passages = read(tmp_path, "a.jsonl", f"\ufeff{lines}")
+    assert [text.content for text in passages] == ["a\u2028b", "plain", CHAT, CHAT]
 
 
 @pytest.mark.parametrize(
@@ -58,21 +58,21 @@ def test_bad_text(tmp_path, name, data, message):
 
 def test_samples_come_from_all_over_the_text(llama, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
-    texts = read(tmp_path, "a.txt", "aabbccdd")
-    assert tokenizer.batch_decode(tokenize(texts, tokenizer, 2, 2)) == ["aa", "cc"]
+    passages = read(tmp_path, "a.txt", "aabbccdd")
+    assert tokenizer.batch_decode(tokenize(passages, tokenizer, 2, 2)) == ["aa", "cc"]
 
     tokenizer.bos_token, tokenizer.add_bos_token = "!", True
-    samples = tokenize(texts, tokenizer, 9, 5)
+    samples = tokenize(passages, tokenizer, 9, 5)
     assert tokenizer.batch_decode(samples) == ["!aabb", "!ccdd"]
 
 
 def test_chat_goes_through_the_template(llama, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
-    texts = read(tmp_path, "a.jsonl", json.dumps(CHAT))
+    passages = read(tmp_path, "a.jsonl", json.dumps(CHAT))
     with pytest.raises(AccelError, match="line 1 has chat messages, but the model has no chat"):
-        tokenize(texts, tokenizer, 1, 99)
+        tokenize(passages, tokenizer, 1, 99)
     tokenizer.chat_template = "<{{ messages[0].role }}>{{ messages[0].content }}"
-    assert tokenizer.batch_decode(tokenize(texts, tokenizer, 1, 99)) == ["<user>Hi"]
+    assert tokenizer.batch_decode(tokenize(passages, tokenizer, 1, 99)) == ["<user>Hi"]
 
 
 @pytest.mark.parametrize("as_string", [False, True])
@@ -87,8 +87,8 @@ def test_tools_reach_the_template_as_they_do_when_serving(llama, tmp_path, as_st
         "{{ tools[0].function.name }} {{ messages[1].tool_calls[0].function.arguments.a }} "
         "{{ messages[1].content + mood }}"
     )
-    texts = read(tmp_path, "a.jsonl", json.dumps(record))
-    assert tokenizer.batch_decode(tokenize(texts, tokenizer, 1, 99)) == ["add 1 calm"]
+    passages = read(tmp_path, "a.jsonl", json.dumps(record))
+    assert tokenizer.batch_decode(tokenize(passages, tokenizer, 1, 99)) == ["add 1 calm"]
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ def test_a_large_file_gives_full_samples_in_little_memory(llama, tmp_path, name,
 
 
 def test_the_scoring_text_shares_no_phrase_with_the_calibration_text():
-    def phrases(texts):
-        words = re.findall(r"\w+", " ".join(text.content for text in texts).lower())
+    def phrases(passages):
+        words = re.findall(r"\w+", " ".join(text.content for text in passages).lower())
         return {tuple(words[n : n + 6]) for n in range(len(words) - 5)}
 
     scored = phrases(read_text(SCORING_TEXT, 32, 256))

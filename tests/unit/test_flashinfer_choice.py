@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 
 from sglang_accel_plugins import AccelError, EngineInfo, flashinfer
 from tests.support import packages
-from tests.support.rowwise import operators, plug
+from tests.support.norm_act import operators, plug
 
 
 class Renamed(RMSNorm):

@@ -8,7 +8,7 @@ from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
 from sglang.srt.layers.layernorm import Gemma3RMSNorm, Gemma4RMSNorm, GemmaRMSNorm, RMSNorm
 
 from sglang_accel_plugins.flashinfer import operators as ours
-from tests.support.rowwise import assert_rounded, operators, plugged, slow_at_few_rows
+from tests.support.norm_act import assert_rounded, operators, plugged, slow_at_few_tokens
 
 pytestmark = pytest.mark.parametrize(
     ("device", "dtype"),
@@ -143,7 +143,7 @@ def test_too_many_elements_go_in_pieces(device, dtype, new, monkeypatch):
     norm, exact = plugged(RMSNorm(40), device, dtype)
     monkeypatch.setattr(ours, "TOO_MANY_ELEMENTS", 130 * 40)
     x, residual = new(300, 40), new(300, 48)[:, :40]
-    assert [len(rows) for (rows,) in ours._pieces(x)] == [128, 128, 44]
+    assert [len(rows) for (rows,) in ours._row_chunks(x)] == [128, 128, 44]
     expected = [exact(x), *exact(x, residual)]
     with operators():
         for result, right in zip([norm(x), *norm(x, residual)], expected, strict=True):
@@ -161,7 +161,7 @@ def test_gate_in_every_layout(device, dtype, new, function, width):
             result = gate(x)
         few_whole_vectors = width == 14336 and name in DENSE
         assert called == (
-            [] if x.is_cuda and slow_at_few_rows() and few_whole_vectors else ["gate"]
+            [] if x.is_cuda and slow_at_few_tokens() and few_whole_vectors else ["gate"]
         )
         # FlashInfer takes tanh from the GPU's approximation, which is good to 11 bits.
         first, second = x.float().chunk(2, dim=-1)

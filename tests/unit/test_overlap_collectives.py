@@ -57,12 +57,12 @@ def plan_with(device, fault, backend):
     """Makes a plan in which the way with four chunks has a fault."""
     rank, original = dist.get_rank(), Chunked.multiply_and_scatter
 
-    def faulty(way, layer, x):
-        if way.chunks == 2 and fault != "all wrong":
-            return original(way, layer, x)
+    def faulty(candidate, layer, x):
+        if candidate.chunks == 2 and fault != "all wrong":
+            return original(candidate, layer, x)
         if fault == "all raise":
             raise OSError("no link")
-        result = original(way, layer, x)
+        result = original(candidate, layer, x)
         if rank == 1 and len(x) == 65:  # One row, at one size, on one rank.
             result[0] = torch.nan if fault == "nan" else 1.01 * result[0]
         return result
@@ -83,7 +83,7 @@ def plan_with(device, fault, backend):
         ("all raise", "OSError: no link"),
     ],
 )
-def test_all_ranks_drop_a_faulty_way(fault, cause):
+def test_all_ranks_drop_a_faulty_candidate(fault, cause):
     first, second = ranks.run(plan_with, 2, fault, "torch")
     assert first == second
     details, off = first
@@ -93,7 +93,7 @@ def test_all_ranks_drop_a_faulty_way(fault, cause):
 
 
 @pytest.mark.parametrize("backend", ["torch", "auto"])
-def test_no_right_way_is_an_error_on_all_ranks(backend):
+def test_no_valid_candidate_is_an_error_on_all_ranks(backend):
     for message in ranks.run(plan_with, 2, "all wrong", backend):
         assert f"--te-backend {backend} failed its self-check. 2 chunks: it gives wrong" in message
 
@@ -114,7 +114,7 @@ def test_ranks_that_are_out_of_step_do_not_go_on():
 
 
 def obstacle_on_a_slow_rank(device):
-    agreement.PATIENCE_AFTER_FAILING = datetime.timedelta(seconds=0.1)
+    agreement.TIMEOUT_AFTER_FAILURE = datetime.timedelta(seconds=0.1)
     time.sleep(dist.get_rank())
     return agreement.Ranks(dist.group.WORLD).ask_each(lambda: 1 / dist.get_rank() and None)
 

@@ -30,15 +30,17 @@ def test_default_sizes():
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
-@pytest.mark.parametrize(("fewest", "most"), [(1, 1), (1, 131072), (1000, 5000), (4096, 4096)])
-def test_each_count_has_one_size(ranks, fewest, most):
-    sizes = buckets.sizes(fewest, most, ranks)
+@pytest.mark.parametrize(
+    ("min_tokens", "max_tokens"), [(1, 1), (1, 131072), (1000, 5000), (4096, 4096)]
+)
+def test_each_count_has_one_size(ranks, min_tokens, max_tokens):
+    sizes = buckets.sizes(min_tokens, max_tokens, ranks)
     assert 3 * len(sizes) <= 31
     assert all(size % (16 * ranks) == 0 for size in sizes)
-    spans = buckets.spans(sizes, fewest)
+    spans = buckets.spans(sizes, min_tokens)
     covered = [tokens for first, last in spans for tokens in range(first, last + 1)]
-    assert covered == list(range(fewest, sizes[-1] + 1))
-    assert most <= sizes[-1] < most + 16 * ranks
+    assert covered == list(range(min_tokens, sizes[-1] + 1))
+    assert max_tokens <= sizes[-1] < max_tokens + 16 * ranks
     for first, last in spans:
         assert buckets.find(sizes, first) == buckets.find(sizes, last) == last
     assert all(last <= 1.5 * first + 16 * ranks for first, last in spans[1:])

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.quant.algorithms import text_samples
 
-SAMPLE_LENGTH = FEWEST_TOKENS = 256
+SAMPLE_LENGTH = MIN_TOKENS = 256
 TOO_LITTLE = "There is too little text"
-_AT_ONCE = 8
+_BATCH_SIZE = 8
 """Enough tokens for the paths that only large prefills take."""
 
 
@@ -23,7 +23,7 @@ class Scores(NamedTuple):
     likeliest: list[int]
 
 
-def read_text(file: Path | None, count: int) -> list[text_samples.Text]:
+def read_text(file: Path | None, count: int) -> list[text_samples.Passage]:
     text = text_samples.read(file or text_samples.SCORING_TEXT, count, SAMPLE_LENGTH)
     if all(isinstance(each.content, str) for each in text):  # No token is shorter than a byte.
         _check_enough(sum(len(str(each.content).encode(errors="replace")) for each in text))
@@ -31,22 +31,24 @@ def read_text(file: Path | None, count: int) -> list[text_samples.Text]:
 
 
 def _check_enough(tokens: int) -> None:
-    if tokens < FEWEST_TOKENS:
+    if tokens < MIN_TOKENS:
         raise AccelError(
             f"{TOO_LITTLE}: at most {tokens} tokens would be scored, and a choice needs "
-            f"{FEWEST_TOKENS}. Use a longer --text, or more --samples."
+            f"{MIN_TOKENS}. Use a longer --text, or more --samples."
         )
 
 
-def score(running: Any, text: Sequence[text_samples.Text], count: int, longest: int) -> Scores:
+def score(
+    running: Any, text: Sequence[text_samples.Passage], count: int, max_length: int
+) -> Scores:
     tokenizer = running.tokenizer_manager.tokenizer
-    samples = text_samples.tokenize(text, tokenizer, count, min(SAMPLE_LENGTH, longest))
+    samples = text_samples.tokenize(text, tokenizer, count, min(SAMPLE_LENGTH, max_length))
     samples = [sample for sample in samples if len(sample) > 1]
     _check_enough(sum(len(sample) - 1 for sample in samples))
     scores = Scores([], [], [])
-    for first in range(0, len(samples), _AT_ONCE):
+    for first in range(0, len(samples), _BATCH_SIZE):
         answers = running.generate(
-            input_ids=samples[first : first + _AT_ONCE],
+            input_ids=samples[first : first + _BATCH_SIZE],
             sampling_params={"temperature": 0, "max_new_tokens": 1},
             return_logprob=True,
             logprob_start_len=0,

@@ -50,8 +50,10 @@ def choose(runs: Sequence[Run], prefer: str, budget: float) -> dict[str, Any]:
         sentences.append(f"The nearest miss is {nearest['name']}: {figures(nearest)}.")
     if failed := sum("error" in run for run in runs):
         sentences.append(f"{failed} of {len(runs) - 1} variants failed.")
-    if apart := len(runs) - len(scored) - failed:
-        sentences.append(f"{apart} did not score the same tokens as stock, and cannot be chosen.")
+    if unscored := len(runs) - len(scored) - failed:
+        sentences.append(
+            f"{unscored} did not score the same tokens as stock, and cannot be chosen."
+        )
     return choice | {
         "name": best["name"],
         "command": best["command"],

@@ -39,7 +39,7 @@ _SIZES: dict[str, tuple[str, Any, Any]] = {
     "repeats": ("timings of each kind, after a warm-up", 5, 1),
     "samples": (f"pieces of the text to score, of up to {accuracy.SAMPLE_LENGTH} tokens", 32, 8),
 }
-_OF_A_DRY_RUN = (
+_DRY_RUN_NOTICE = (
     "This was a dry run, so its times say nothing about a GPU. Weights are counted in the model's "
     "own type."
 )
@@ -98,7 +98,7 @@ def main(arguments: Sequence[str]) -> int:
 
     lines = [f"Wrote {json_file} and {chart_file}.", "", best["reason"], best["command"] or ""]
     if dry:
-        lines.insert(0, _OF_A_DRY_RUN)
+        lines.insert(0, _DRY_RUN_NOTICE)
         if best["command"]:
             lines.insert(
                 -1, "The command is for a GPU. Here, `sglang-accel serve` takes its flags."

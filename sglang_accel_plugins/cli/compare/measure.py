@@ -11,7 +11,7 @@ from sglang_accel_plugins.cli import host_flags
 from sglang_accel_plugins.cli.compare import accuracy
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import engine
-from sglang_accel_plugins.quant.algorithms.text_samples import Text
+from sglang_accel_plugins.quant.algorithms.text_samples import Passage
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Workload:
     samples: int
 
 
-def measure(flags: Sequence[str], workload: Workload, text: Sequence[Text]) -> dict[str, Any]:
+def measure(flags: Sequence[str], workload: Workload, text: Sequence[Passage]) -> dict[str, Any]:
     """Random weights, or an engine without a tokenizer, get no `scores`."""
     with engine.running(host_flags.prepare(flags)) as running:
         import torch
@@ -39,8 +39,8 @@ def measure(flags: Sequence[str], workload: Workload, text: Sequence[Text]) -> d
         }
         print("Measuring", flush=True)
         if info["load_format"] != "dummy" and running.tokenizer_manager.tokenizer is not None:
-            longest = info["max_req_input_len"] - 2
-            figures["scores"] = accuracy.score(running, text, workload.samples, longest)
+            max_length = info["max_req_input_len"] - 2
+            figures["scores"] = accuracy.score(running, text, workload.samples, max_length)
         batches = {str(size): _time_batch(running, size, workload) for size in workload.batch_sizes}
         return figures | {"batches": batches}
 
@@ -48,11 +48,11 @@ def measure(flags: Sequence[str], workload: Workload, text: Sequence[Text]) -> d
 def _check_room(info: dict[str, Any], workload: Workload) -> None:
     batch, length = max(workload.batch_sizes), workload.input_len + workload.output_len + 1
     # Otherwise the engine would queue or cut requests, and we would time something else.
-    most_requests = info["internal_states"][0]["effective_max_running_requests_per_dp"]
-    if batch * length > info["max_total_num_tokens"] or batch > most_requests:
+    max_requests = info["internal_states"][0]["effective_max_running_requests_per_dp"]
+    if batch * length > info["max_total_num_tokens"] or batch > max_requests:
         raise AccelError(
             f"{batch} requests of {length} tokens do not run at once: the engine takes "
-            f"{most_requests} requests and {info['max_total_num_tokens']} tokens. "
+            f"{max_requests} requests and {info['max_total_num_tokens']} tokens. "
             "Lower --batch-size or --input-len."
         )
     if length > info["max_req_input_len"]:
@@ -64,10 +64,10 @@ def _check_room(info: dict[str, Any], workload: Workload) -> None:
 def timer(running: Any, size: int, input_len: int) -> Callable[[int], float]:
     """A function that times a batch of new random prompts, given its number of new tokens."""
     vocabulary = range(running.tokenizer_manager.model_config.vocab_size)
-    chance = random.Random(size)
+    rng = random.Random(size)
 
     def milliseconds(new_tokens: int) -> float:
-        prompts = [chance.choices(vocabulary, k=input_len) for _ in range(size)]
+        prompts = [rng.choices(vocabulary, k=input_len) for _ in range(size)]
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         start = time.perf_counter()
         running.generate(input_ids=prompts, sampling_params=sampling)
@@ -81,8 +81,8 @@ def _time_batch(running: Any, size: int, workload: Workload) -> dict[str, Any]:
     milliseconds(1 + workload.output_len)
     milliseconds(1)
     prefill = _summary([milliseconds(1) for _ in range(workload.repeats)])
-    wholes = [milliseconds(1 + workload.output_len) for _ in range(workload.repeats)]
-    steps = [(whole - prefill["median"]) / workload.output_len for whole in wholes]
+    totals = [milliseconds(1 + workload.output_len) for _ in range(workload.repeats)]
+    steps = [(whole - prefill["median"]) / workload.output_len for whole in totals]
     return {"prefill_ms": prefill, "decode_step_ms": _summary(steps)}
 
 

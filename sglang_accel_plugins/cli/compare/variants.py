@@ -12,7 +12,7 @@ from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.settings import flag_of
 
 # Both are HQQ on the same kernels, so the first is tried only where the second cannot run.
-_TWINS = {"int4wo-64": "gemlite-32-4-64"}
+_EQUIVALENT = {"int4wo-64": "gemlite-32-4-64"}
 
 
 class Variant(NamedTuple):
@@ -59,11 +59,11 @@ def plan(
 
 
 def _distinct(variants: list[list[str]]) -> list[list[str]]:
-    twins = ([_TWINS.get(word, word) for word in own] for own in variants)
+    preferred = ([_EQUIVALENT.get(word, word) for word in own] for own in variants)
     return [
         own
-        for own, twin in zip(variants, twins, strict=True)
-        if twin == own or twin not in variants
+        for own, other in zip(variants, preferred, strict=True)
+        if other == own or other not in variants
     ]
 
 

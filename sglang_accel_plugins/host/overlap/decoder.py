@@ -27,7 +27,7 @@ class OverlappedDecoder:
         self.plugin, self._name = plugin, type(model).__name__
         self._decoder = structure.find_decoder(plugin, model)
         self._overlap: Overlap | None = None  # Of the pass under way.
-        self._tokens = self._products = 0
+        self._tokens = self._gemms = 0
 
     def hand_over(self, active: ActivePlugins) -> None:
         """For a model whose layers are ready to compute."""
@@ -85,19 +85,19 @@ class OverlappedDecoder:
         seams.SP_SCATTER.replace(self._multiply_and_scatter)
 
     def _run(self, overlap: Overlap, tokens: int, forward: Any) -> torch.Tensor:
-        self._overlap, self._tokens, self._products = overlap, tokens, 0
+        self._overlap, self._tokens, self._gemms = overlap, tokens, 0
         try:
             part = forward()
         finally:
             self._overlap = None
             seams.FORWARD_FLAGS.get()().set("sp_active", False)
-        if self._products != len(self._layers) or not isinstance(part, torch.Tensor):
+        if self._gemms != len(self._layers) or not isinstance(part, torch.Tensor):
             raise RuntimeError(
                 f"{self._name} does not run as the {self.plugin} plugin expects: "
-                f"{self._products} of its {len(self._layers)} products went through it."
+                f"{self._gemms} of its {len(self._layers)} products went through it."
             )
         self._counts[0] += 1
-        self._counts[1] += self._products
+        self._counts[1] += self._gemms
         whole: torch.Tensor = seams.SP_EXIT.get()(part, num_tokens=tokens)
         return whole
 
@@ -111,12 +111,12 @@ class OverlappedDecoder:
 
     def _gather_and_multiply(self, linear: Any, part: Any, bias: object) -> torch.Tensor:
         assert self._overlap is not None
-        self._products += 1
+        self._gemms += 1
         if isinstance(part, tuple):  # FP8 from the host's fused norm, with the layer's own scale.
             part = part[0]
         return self._overlap.gather_and_multiply(self._layers[linear], part)[: self._tokens]
 
     def _multiply_and_scatter(self, linear: Any, x: torch.Tensor, bias: object) -> torch.Tensor:
         assert self._overlap is not None
-        self._products += 1
+        self._gemms += 1
         return self._overlap.multiply_and_scatter(self._layers[linear], x)

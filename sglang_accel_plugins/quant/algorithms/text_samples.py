@@ -11,14 +11,14 @@ from typing import IO, Any, NamedTuple
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils import reading
 
-LARGEST_FILE = 256 << 20
+MAX_FILE_BYTES = 256 << 20
 SCORING_TEXT = Path(__file__).with_name("scoring.txt")
 """What `compare` scores by default. It must share nothing with a text that is calibrated on."""
 _CHARACTERS_PER_TOKEN = 10  # Generous: English has about four.
 
 
-class Text(NamedTuple):
-    place: str
+class Passage(NamedTuple):
+    origin: str
     """Where it stands, for errors."""
     content: str | list[dict[str, Any]]
     """Plain text, or chat messages."""
@@ -26,38 +26,38 @@ class Text(NamedTuple):
     """What else the chat template gets, such as `tools`."""
 
 
-def read(path: Path, count: int, length: int) -> list[Text]:
+def read(path: Path, count: int, length: int) -> list[Passage]:
     """Enough for `count` samples of `length` tokens, from evenly spaced places in a file.
 
     The whole file is checked, but only those places are kept in memory.
     """
     window = length * _CHARACTERS_PER_TOKEN
-    if not (total := sum(len(str(text.content)) for text in _texts(path, window))):
+    if not (total := sum(len(str(passage.content)) for passage in _passages(path, window))):
         raise AccelError(f"{path} holds no text.")
     kept, position, spacing = [], 0, total / count
-    for text in _texts(path, window):
-        offset, size = position % spacing, len(str(text.content))
+    for passage in _passages(path, window):
+        offset, size = position % spacing, len(str(passage.content))
         if offset < window or offset + size > spacing:
-            kept.append(text)
+            kept.append(passage)
         position += size
     return kept
 
 
-def _texts(path: Path, longest: int) -> Iterator[Text]:
+def _passages(path: Path, max_chars: int) -> Iterator[Passage]:
     """Each paragraph of a .txt file, or each line of a .jsonl file. Long ones come in pieces."""
     kind = path.suffix.lower()
     if kind not in (".txt", ".jsonl"):
         raise AccelError(f"{path} is neither a .txt nor a .jsonl file.")
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         if not path.is_file():
             raise ValueError("it is not a regular file")
         with (
             path.open("rb") as data,
             io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file,
         ):
-            yield from (_paragraphs if kind == ".txt" else _records)(file, str(path), longest)
+            yield from (_paragraphs if kind == ".txt" else _records)(file, str(path), max_chars)
     except UnicodeError as error:
         raise AccelError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from None
     except AccelError:
@@ -66,44 +66,44 @@ def _texts(path: Path, longest: int) -> Iterator[Text]:
         raise AccelError(f"Cannot read {path}: {error}.") from None
 
 
-def _paragraphs(file: IO[str], place: str, longest: int) -> Iterator[Text]:
+def _paragraphs(file: IO[str], origin: str, max_chars: int) -> Iterator[Passage]:
     paragraph = ""
-    for line in itertools.chain(iter(lambda: file.readline(longest), ""), ["\n"]):
+    for line in itertools.chain(iter(lambda: file.readline(max_chars), ""), ["\n"]):
         if "\0" in line:
             raise UnicodeError("it has null bytes")
         paragraph += line
-        if line.isspace() or len(paragraph) >= longest:
+        if line.isspace() or len(paragraph) >= max_chars:
             if content := paragraph.strip():
-                yield Text(place, content)
+                yield Passage(origin, content)
             paragraph = ""
 
 
-def _records(file: IO[str], place: str, longest: int) -> Iterator[Text]:
+def _records(file: IO[str], origin: str, max_chars: int) -> Iterator[Passage]:
     for number, line in enumerate(file, 1):
-        text = _record(f"{place}, line {number}", line) if line.strip() else Text(place, "")
-        if not isinstance(content := text.content, str):
-            yield from [text] if content else []
+        passage = _record(f"{origin}, line {number}", line) if line.strip() else Passage(origin, "")
+        if not isinstance(content := passage.content, str):
+            yield from [passage] if content else []
         elif content.strip():
-            for first in range(0, len(content), longest):
-                yield text._replace(content=content[first : first + longest])
+            for first in range(0, len(content), max_chars):
+                yield passage._replace(content=content[first : first + max_chars])
 
 
-def _record(place: str, line: str) -> Text:
+def _record(origin: str, line: str) -> Passage:
     try:
         record, fields = reading.parse_json(line), {}
         if isinstance(record, dict):
             fields = {key.lower(): value for key, value in record.items()}
             record = fields.get("messages") or fields.get("text")
         if isinstance(record, str):
-            return Text(place, record)
+            return Passage(origin, record)
         if isinstance(record, list) and all(map(_is_message, record)):
-            return Text(place, [*map(_as_served, record)], _for_template(fields))
+            return Passage(origin, [*map(_as_served, record)], _for_template(fields))
     except json.JSONDecodeError as error:
-        raise AccelError(f"{place} is not valid JSON: {error.msg}.") from None
+        raise AccelError(f"{origin} is not valid JSON: {error.msg}.") from None
     except ValueError as error:
-        raise AccelError(f"Cannot read {place}: {error}.") from None
+        raise AccelError(f"Cannot read {origin}: {error}.") from None
     raise AccelError(
-        f'{place} should be {{"text": "..."}} or {{"messages": [{{"role": "...", "content": '
+        f'{origin} should be {{"text": "..."}} or {{"messages": [{{"role": "...", "content": '
         '"..."}, ...]}.'
     )
 
@@ -141,21 +141,25 @@ def _nested(value: Any, kind: type, key: str) -> Any:
     return value
 
 
-def for_calibration(chat: bool) -> list[Text]:
+def for_calibration(chat: bool) -> list[Passage]:
     """Python's own help topics. With `chat`, every second one is an assistant's answer."""
     from pydoc_data.topics import topics
 
-    texts = []
+    passages = []
     for number, name in enumerate(sorted(topics)):
         messages = [
             {"role": "user", "content": f"Please explain {name} in Python."},
             {"role": "assistant", "content": topics[name]},
         ]
-        texts.append(Text("The built-in text", messages if chat and number % 2 else topics[name]))
-    return texts
+        passages.append(
+            Passage("The built-in text", messages if chat and number % 2 else topics[name])
+        )
+    return passages
 
 
-def tokenize(texts: Sequence[Text], tokenizer: Any, count: int, length: int) -> list[list[int]]:
+def tokenize(
+    passages: Sequence[Passage], tokenizer: Any, count: int, length: int
+) -> list[list[int]]:
     """At most `count` samples of at most `length` tokens, from all over the texts.
 
     A long text gives several. Where there are more texts than samples, short ones are joined. Each
@@ -164,9 +168,9 @@ def tokenize(texts: Sequence[Text], tokenizer: Any, count: int, length: int) -> 
     """
     start = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
     step, pieces = max(length - len(start), 1), []
-    longest = length * _CHARACTERS_PER_TOKEN * (1 + count // len(texts))
-    for text in texts:
-        tokens = _tokens(text, tokenizer, longest)
+    max_chars = length * _CHARACTERS_PER_TOKEN * (1 + count // len(passages))
+    for passage in passages:
+        tokens = _tokens(passage, tokenizer, max_chars)
         tokens = tokens[len(start) :] if tokens[: len(start)] == start else tokens
         pieces += [tokens[first : first + step] for first in range(0, len(tokens), step)]
     if not pieces:
@@ -177,16 +181,18 @@ def tokenize(texts: Sequence[Text], tokenizer: Any, count: int, length: int) -> 
     return [start + piece for piece in pieces]
 
 
-def _tokens(text: Text, tokenizer: Any, longest: int) -> list[int]:
-    content = text.content
+def _tokens(passage: Passage, tokenizer: Any, max_chars: int) -> list[int]:
+    content = passage.content
     if not isinstance(content, str) and not tokenizer.chat_template:
-        raise AccelError(f"{text.place} has chat messages, but the model has no chat template.")
+        raise AccelError(f"{passage.origin} has chat messages, but the model has no chat template.")
     try:
         if not isinstance(content, str):
-            content = tokenizer.apply_chat_template(content, **text.for_template, tokenize=False)
-        return list(tokenizer.encode(content[:longest], add_special_tokens=False, verbose=False))
+            content = tokenizer.apply_chat_template(content, **passage.for_template, tokenize=False)
+        return list(tokenizer.encode(content[:max_chars], add_special_tokens=False, verbose=False))
     except Exception as error:  # A template may raise whatever it likes.
-        raise AccelError(f"{text.place} was refused by the model's tokenizer: {error}") from None
+        raise AccelError(
+            f"{passage.origin} was refused by the model's tokenizer: {error}"
+        ) from None
 
 
 def _spread(pieces: Sequence[list[int]], count: int, length: int) -> list[list[int]]:

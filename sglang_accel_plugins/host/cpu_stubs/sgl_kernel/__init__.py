@@ -12,20 +12,20 @@ from typing import Any, NoReturn
 import torch
 
 
-class _StandIn:
+class _Stub:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __getattr__(self, attribute: str) -> "_StandIn":
+    def __getattr__(self, attribute: str) -> "_Stub":
         if attribute.startswith("__"):
             raise AttributeError(attribute)
-        return _StandIn(f"{self._name}.{attribute}")
+        return _Stub(f"{self._name}.{attribute}")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise RuntimeError(f"{self._name} needs a GPU, and this is a dry run on the CPU.")
 
 
-__getattr__ = _StandIn(__name__).__getattr__
+__getattr__ = _Stub(__name__).__getattr__
 
 
 class _Submodules:
@@ -37,7 +37,7 @@ class _Submodules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _StandIn(module.__name__).__getattr__
+        vars(module)["__getattr__"] = _Stub(module.__name__).__getattr__
 
 
 sys.meta_path.insert(0, _Submodules())
@@ -54,4 +54,4 @@ for _operator in (
     "gemma4_fused_routing_cpu",
     "gemma_routing_post_topk_cpu",
 ):
-    setattr(torch.ops.sgl_kernel, _operator, _StandIn(f"sgl_kernel.{_operator}"))
+    setattr(torch.ops.sgl_kernel, _operator, _Stub(f"sgl_kernel.{_operator}"))

@@ -14,7 +14,7 @@ from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host.layers import norm_act
 
 
-def slow_at_few_rows():
+def slow_at_few_tokens():
     return Version(metadata.version("flashinfer-python")) < Version("0.7.7")
 
 
