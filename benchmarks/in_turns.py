@@ -2,7 +2,7 @@
 
 `sglang-accel compare` times one engine after the other. The CPU's speed drifts meanwhile, by more
 than the few percent that a short prefill gains. Here all engines are up at once, and all but one
-are stopped, so that each meets the same drift. With --profile, each then shows where its time goes.
+are paused, so that each sees the same drift. With --profile, each then shows where its time goes.
 """
 
 import multiprocessing

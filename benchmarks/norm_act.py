@@ -15,7 +15,7 @@ from sglang_accel_plugins.tuning.timing import GraphTimer, copies_to_outgrow_cac
 
 HIDDEN, INTERMEDIATE = 4096, 14336
 TOKENS = (1, 32, 256, 1024, 8192)
-# The layer, the widths of its inputs, and the values that it reads and writes for each row.
+# The layer, the widths of its inputs, and the values that it reads and writes for each token.
 LAYERS = {
     "RMSNorm": (RMSNorm(HIDDEN), [HIDDEN], 2 * HIDDEN),
     "add + RMSNorm": (RMSNorm(HIDDEN), [HIDDEN, HIDDEN], 4 * HIDDEN),
@@ -50,7 +50,7 @@ def main() -> None:
     gpu = torch.cuda.get_device_properties()
     bytes_per_us = 2 * (gpu.memory_clock_rate / 1000) * (gpu.memory_bus_width / 8)
     print(f"The {gpu.name}'s memory has a peak of {bytes_per_us / 1e6:.2f} TB/s.\n")
-    print("| Layer | Rows | Eager | Stock | Plugin | Eager / plugin | Bandwidth |")
+    print("| Layer | Tokens | Eager | Stock | Plugin | Eager / plugin | Bandwidth |")
     print("|---|" + "--:|" * 6)
     for name, (layer, widths, values) in LAYERS.items():
         layer = layer.to("cuda", torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Other libraries' products by a weight. Each function gives one for each of `count` copies."""
+"""Other libraries' GEMMs. Each function returns a callable for each of `count` weight copies."""
 
 import ast
 import functools
@@ -66,10 +66,10 @@ def gemlite(weight, count):
 
 
 def _borrow_settings(table, n, k):
-    """gemlite's own tuning takes 10 to 20 seconds for each size that it lacks."""
+    """Reuse the nearest shape's settings, since gemlite tunes a new one for 10 to 20 seconds."""
     from gemlite.triton_kernels.utils import get_closest_m
 
-    form = (GROUP, 8, 104)  # Eight codes in a word, and 4 bits by 16.
+    form = (GROUP, 8, 104)  # Eight values in an int32, and gemlite's type id of W4A16.
     known = {key[:3]: table[text] for text in table if (key := ast.literal_eval(text))[3:] == form}
     for m in {get_closest_m(m) for m in range(1, 8193)} if known else ():
         size = (m, n, k)

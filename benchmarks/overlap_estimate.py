@@ -1,4 +1,4 @@
-"""Estimate te-overlap's gain from one GPU's product times and NVLink's speed. Prints Markdown."""
+"""Estimate te-overlap's gain from one GPU's GEMM times and NVLink's speed. Prints Markdown."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def transfer(size_bytes: float) -> float:
 
 
 def one_gemm(gathers: bool, shape: tuple[int, int], tokens: int, ranks: int) -> torch.Tensor:
-    """µs for: the product alone, with half an all-reduce, in two chunks, in four, and in a ring."""
+    """µs for: the GEMM alone, with half an all-reduce, in two chunks, in four, and in a ring."""
     weights, m = [noise(shape) for _ in range(8)], tokens // ranks
     x = noise(ranks, m, shape[1])
     part_bytes = 2 * m * shape[gathers]
@@ -48,14 +48,14 @@ def one_gemm(gathers: bool, shape: tuple[int, int], tokens: int, ranks: int) -> 
         gemm = microseconds(functools.partial(in_chunks, chunks), weights) / chunks
         comm = transfer((ranks - 1) * part_bytes / chunks)
         times.append(gemm + comm + (chunks - 1) * max(gemm, comm))
-    # In a ring, a rank's own part need not travel.
+    # In a ring, a rank's own tokens need not be sent.
     gemm = microseconds(lambda w: [functional.linear(part, w) for part in x], weights) / ranks
     return torch.tensor([*times, gemm + (ranks - 1) * max(gemm, transfer(part_bytes))])
 
 
 def main() -> None:
     print(torch.cuda.get_device_name(), "\n")
-    print("| Model | TP | Tokens | Products, µs | With all-reduce, µs | Chunks | Ring |")
+    print("| Model | TP | Tokens | GEMMs, µs | With all-reduce, µs | Chunks | Ring |")
     print("|---|" + "--:|" * 6)
     for name, (hidden, qkv, mlp) in MODELS.items():
         for ranks in (2, 4, 8):

@@ -1,4 +1,4 @@
-"""Draw and sum up what products.py measured: plot_products.py FILE.json FILE.svg
+"""Plot and summarize what wna16_gemms.py measured: plot_gemms.py FILE.json FILE.svg
 
 It needs matplotlib, and no GPU.
 """
@@ -25,7 +25,7 @@ TABLE_TOKENS = (1, 32, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025, 8192)
 
 
 def limits(run, layer):
-    """The longer of moving each byte once, and of the arithmetic."""
+    """The roofline: the time to move each byte once or to do the arithmetic, if that is longer."""
     n, k = layer["shape"]
     written = n // 2 if layer["layer"] == "gate and up" else n
 
@@ -57,7 +57,7 @@ def draw(run, file):
         panel.grid(color="#eeeeee")
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
-    figure.supxlabel("Rows")
+    figure.supxlabel("Tokens")
     figure.supylabel(f"µs on an {run['gpu']}")
     lines, labels = panel.get_legend_handles_labels()
     figure.legend(lines[::-1], labels[::-1], loc="outside upper center", ncols=len(STYLES))
@@ -77,7 +77,7 @@ def summarize(run):
     for layer in run["layers"]:
         models.setdefault(layer["model"], []).append(layer["us"])
     first = whole_layer(next(iter(models.values())))
-    print("| Rows |", " | ".join(first), "|")
+    print("| Tokens |", " | ".join(first), "|")
     print("|--:|" + "--:|" * len(first))
     for count in TABLE_TOKENS:
         times = (own[tokens.index(count)] for own in first.values())
@@ -90,7 +90,7 @@ def summarize(run):
     def over_fp16(times, name):
         return max(a / b for a, b in zip(times[name], times["fp16"], strict=True))
 
-    for title, worst in {"Cost of one more row": step, "Time over fp16's": over_fp16}.items():
+    for title, worst in {"Cost of one more token": step, "Time over fp16's": over_fp16}.items():
         print(f"\n| {title} |", " | ".join(first), "|")
         print("|---|" + "--:|" * len(first))
         for model, gemms in models.items():

@@ -1,6 +1,6 @@
 """Where the GPU's time goes in prefill and decode, for `in_turns.py --profile`.
 
-A kernel may start before the last one ends, so each is given the time from that end to its own.
+With PDL a kernel may start before the previous one ends. The overlap counts for the earlier one.
 """
 
 import gzip
@@ -27,7 +27,7 @@ def kernels(running, milliseconds):
 
 
 def passes(timed):
-    """A pass through the model ends where its token is chosen."""
+    """Split the kernels into forward passes. Each ends with the argmax that samples its token."""
     own = Counter()
     for name, time in timed:
         own[name.removeprefix("void ")[:70]] += time

@@ -1,7 +1,7 @@
-"""A tensor-parallel model as a plugin is offered it, to overlap its communication and products.
+"""Types for a plugin that overlaps a tensor-parallel model's communication with its GEMMs.
 
-In an overlapped prefill, each rank holds one of equal, consecutive parts of the tokens between
-layers. A layer that gathers starts from that part, and a layer that scatters ends in it.
+Between layers, each rank holds an equal, consecutive part of an overlapped prefill's tokens. A
+column-parallel layer all-gathers those parts, and a row-parallel layer reduce-scatters into them.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ class ParallelLinear:
 
     name: str
     gathers: bool
-    """Whether the ranks split its outputs. Otherwise they split its inputs, and it scatters."""
+    """True for a column-parallel layer, which gathers. A row-parallel layer scatters."""
     inputs: int
     multiply: Callable[[torch.Tensor], torch.Tensor]
-    """The layer's own product, with its bias, for any rows."""
+    """The layer's own GEMM, with its bias, for any number of tokens."""
     biased: bool = False
     bias: torch.Tensor | None = None
     """In a layer that scatters, only the first rank has it."""
@@ -40,7 +40,7 @@ class ParallelLinear:
 class ParallelModel:
     name: str
     blocks: Sequence[Sequence[ParallelLinear]]
-    """For each decoder layer, its layers in the order of use. They gather and scatter in turn."""
+    """Each decoder layer's linear layers, in the order of use. They gather and scatter in turn."""
     dtype: torch.dtype
     device: torch.device
     most_tokens: int
@@ -49,23 +49,23 @@ class ParallelModel:
     cpu_group: ProcessGroup
     """The same ranks, over gloo."""
     all_reduce: Callable[[torch.Tensor], torch.Tensor]
-    """What follows a scattering layer's product on the host's own path."""
+    """The all-reduce that follows a row-parallel GEMM in stock SGLang."""
 
 
 class Overlap(ABC):
-    """One way to run a prefill. It runs under CUDA graphs too."""
+    """One implementation of an overlapped prefill. It must also work under CUDA graphs."""
 
     @abstractmethod
     def padded(self, tokens: int) -> int:
-        """The rows that the ranks share for so many tokens. Their number divides it."""
+        """The token count after padding, which is a multiple of the number of ranks."""
 
     @abstractmethod
     def gather_and_multiply(self, layer: ParallelLinear, part: torch.Tensor) -> torch.Tensor:
-        """The product of all ranks' parts, padding included."""
+        """All-gather `part` and run the GEMM. The output includes the padding."""
 
     @abstractmethod
     def multiply_and_scatter(self, layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
-        """From [tokens, inputs] with no padding: this rank's part of the sum of the products."""
+        """Run the GEMM on an unpadded [tokens, inputs], and reduce-scatter its padded output."""
 
 
 class OverlapPlan(Implementation, ABC):
@@ -74,4 +74,4 @@ class OverlapPlan(Implementation, ABC):
 
     @abstractmethod
     def choose(self, tokens: int) -> Overlap | None:
-        """None keeps the host's path. All ranks have to answer alike."""
+        """None keeps SGLang's own path. All ranks must give the same answer."""

@@ -43,7 +43,7 @@ class Settings:
     no_plugins: tuple[str, ...] = ()
     options: tuple[tuple[str, Any], ...] = ()
     checkpoint: Checkpoint | None = None
-    """What a plugin made of the model's config files. It is added once the host has found them."""
+    """A plugin's description of the model's config files. Set once SGLang has located them."""
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value that the user gave for an option, or else `default`."""
@@ -51,7 +51,7 @@ class Settings:
 
 
 def read_settings(values: Mapping[str, Any], options: Iterable[Option]) -> Settings:
-    """Pick our part out of parsed flags or `Engine` keywords."""
+    """Extract the plugins' settings from parsed flags or `Engine` keywords."""
     given = {}
     for option in options:
         value = values.get(option.name)

@@ -25,7 +25,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A result must not be lost to an ASCII locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Printing must not fail in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="sglang-accel", description="Check, try and measure accelerator plugins for SGLang."

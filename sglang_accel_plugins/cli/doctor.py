@@ -40,7 +40,7 @@ def examine() -> dict[str, Any]:
             dry_run.enter()
         faults = seams.faults()
         if not faults:
-            entry.register()  # As at start-up, which sets aside plugins whose flags SGLang has.
+            entry.register()  # As at start-up, this disables plugins whose flags clash.
     version = installed_version("sglang")
     plugins = manager.installed()
     problems = {name: plugin.problems(device) for name, plugin in plugins.plugins.items()}

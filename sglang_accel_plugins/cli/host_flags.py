@@ -10,7 +10,7 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import config_file, dry_run
 from sglang_accel_plugins.settings import flag_of
 
-# Each with its other spellings.
+# The flags that `peek` reads, each with its aliases.
 _PEEKED_FLAGS = {
     "model_path": ("--model",),
     "revision": (),
@@ -56,10 +56,10 @@ def name_model(arguments: Sequence[str]) -> list[str]:
 
 
 def peek(flags: Sequence[str]) -> argparse.Namespace:
-    """The few flags that matter before SGLang may be imported, from `--config` too."""
+    """Parse the flags that are needed before SGLang is imported, also from a `--config` file."""
     parser = _parser_of(*_PEEKED_FLAGS)
     if file := parser.parse_known_args(flags)[0].config:
-        default_device()  # Says so if SGLang, which brings the YAML library, is missing.
+        default_device()  # Raises a clear error if SGLang, and so PyYAML, is not installed.
         saved = config_file.read(file).items()
         flags = [*(f"--{key}={value}" for key, value in saved), *flags]
     return parser.parse_known_args(flags)[0]

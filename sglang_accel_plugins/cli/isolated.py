@@ -17,12 +17,12 @@ from sglang_accel_plugins.errors import AccelError, explain
 
 Result = dict[str, Any]
 _LOG_TAIL_BYTES = 1 << 16
-# The last line of a traceback, or of argparse's complaint.
+# The last line of a traceback, or argparse's error message.
 _CAUSE = re.compile(r"^(?:[\w.]+\.|sglang serve: )?((?:\w*Error|Exception|error): .+)$", re.M)
 
 
 def run(log: Path, work: Callable[..., Result], *arguments: Any) -> Result:
-    """What `work` returns, or {"error": why it did not}. No process of it outlives this call."""
+    """The result of `work`, or {"error": cause}. Every process that it started is then killed."""
     _quieten_tracker()
     log.write_bytes(b"")
     context = multiprocessing.get_context("spawn")
@@ -43,7 +43,7 @@ def run(log: Path, work: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def cause_in(log: str) -> str:
-    """Why an engine stopped. A refusal of ours comes before whatever it brought down."""
+    """Why an engine stopped. An `AccelError` is preferred to the errors that follow from it."""
     causes = _CAUSE.findall(log)
     ours = [cause for cause in causes if cause.startswith("AccelError: ")]
     unknown = "The engine stopped without a reason, as when the machine runs out of memory."
@@ -51,7 +51,7 @@ def cause_in(log: str) -> str:
 
 
 def _quieten_tracker() -> None:
-    """multiprocessing frees the locks of killed processes, and would warn after our last line."""
+    """Silence the resource tracker's warning, at exit, about the locks of killed processes."""
     filters = (os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker")
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
@@ -77,7 +77,7 @@ def _child(
 
 
 def _end_with_parent() -> None:
-    """For a parent that is killed, and so ends nothing itself."""
+    """Kill this process group if the parent dies without cleaning up."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

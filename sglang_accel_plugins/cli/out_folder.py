@@ -1,4 +1,4 @@
-"""The folder that `quantize` writes: it appears whole, and replaces only what `quantize` wrote."""
+"""Write the output folder of `quantize` atomically, and keep the user's own files in it."""
 
 import contextlib
 import filecmp
@@ -16,7 +16,7 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils.files import write_json
 
 MANIFEST, FORMAT = "sglang-accel.json", 1
-# What makes up a checkpoint that has no manifest.
+# The files to replace in a checkpoint that has no manifest.
 _CHECKPOINT = re.compile(
     r"(hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
@@ -25,10 +25,10 @@ _HASHED_BYTES = 16 << 20
 
 
 def check(out: Path, inputs: Iterable[Path], force: bool) -> None:
-    """Refuse a place that cannot take the result. `out` has no links in it."""
+    """Raise if `out` must not or cannot be written. Its symlinks must already be resolved."""
     for given in inputs:
         for file in (given, *given.rglob("*")):
-            is_reached = file == given or file.is_symlink()  # A new folder may lie in the source.
+            is_reached = file == given or file.is_symlink()  # `out` may be inside an input folder.
             if is_reached and any(hop.is_relative_to(out) for hop in _hops(file)):
                 raise AccelError(f"Writing {out} would replace {file}. Name another folder.")
     if os.path.ismount(out) or out == Path.cwd():
@@ -47,7 +47,7 @@ def check(out: Path, inputs: Iterable[Path], force: bool) -> None:
 
 
 def _hops(path: Path) -> Iterator[Path]:
-    """Each place that a chain of links passes through."""
+    """Each path in a chain of symlinks."""
     while path.exists():
         yield (path := Path(os.path.realpath(path.parent), path.name))
         if not path.is_symlink():
@@ -58,17 +58,17 @@ def _hops(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing(out: Path, force: bool) -> Iterator[Path]:
-    """Yields a folder to fill, which then appears at `out` whole. A failure leaves no trace.
+    """Yields a temporary folder to fill, and then renames it to `out`. An exception removes it.
 
-    Without `force`, nothing but an empty folder gives way. A finished folder that cannot be put in
-    its place is kept, and the `OSError` says where.
+    Without `force`, only an empty `out` is replaced. If the rename fails, the finished folder is
+    kept, and the `OSError` says where.
     """
     out.parent.mkdir(parents=True, exist_ok=True)
     draft, old = (out.with_name(f".{uuid.uuid4().hex}.{kind}") for kind in ("tmp", "old"))
     draft.mkdir()
     try:
         yield draft
-        for file in _files(draft):  # safetensors writes for the owner alone, whatever the umask.
+        for file in _files(draft):  # safetensors ignores the umask and uses mode 0600.
             (draft / file).chmod(draft.stat().st_mode & 0o666)
         hashes = {file: _fingerprint(draft / file) for file in _files(draft)}
         write_json(draft / MANIFEST, {"format": FORMAT, "files": hashes})
@@ -103,7 +103,7 @@ def _fingerprint(file: Path) -> str:
 
 
 def _delete_ours(old: Path) -> None:
-    """A file that was changed since is the user's."""
+    """Delete the files that `quantize` wrote, except those that the user has changed since."""
     try:
         manifest = ModelFiles(str(old)).read_json(MANIFEST)
     except AccelError:
@@ -119,12 +119,12 @@ def _delete_ours(old: Path) -> None:
         if is_ours:
             (old / name).unlink()
             for parent in Path(name).parents[:-1]:
-                with contextlib.suppress(OSError):  # Unless that has left it empty.
+                with contextlib.suppress(OSError):  # Only an empty folder is removed.
                     (old / parent).rmdir()
 
 
 def _carry_over(old: Path, new: Path) -> None:
-    """Move what is left. Where a name is taken by a file that serving needs, it gains `.orig`."""
+    """Move the user's files to `new`. One that clashes with a model file gets `.orig` added."""
     for entry in sorted(old.iterdir()):
         target = new / entry.name
         if entry.is_dir() and not entry.is_symlink() and target.is_dir():

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _quantize(options: argparse.Namespace, out: Path) -> bool:
     """Returns whether such a checkpoint is known to load."""
-    # All that is quick to check comes before the libraries, which take half a minute to import.
+    # The quick checks come first, since the libraries take half a minute to import.
     inputs = [Path(given) for given in (options.model, options.calibration) if given]
     out_folder.check(out, inputs, options.force)
     files = ModelFiles(options.model, options.revision)
@@ -66,7 +66,7 @@ def _quantize(options: argparse.Namespace, out: Path) -> bool:
 
 
 def _load_risk(model_config: Mapping[str, Any], algorithm: str) -> str | None:
-    """Why the checkpoint cannot be promised to load."""
+    """Why SGLang may fail to load the checkpoint, or None if it is known to load."""
     if obstacle := architectures.obstacle(model_config, algorithm):
         fix = (
             "" if architectures.obstacle(model_config, modelopt.STATIC) else " Use --algorithm FP8."

@@ -4,10 +4,10 @@ import sys
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would act on, such as line ends and escape sequences."""
+    """Escape control characters, such as line ends and the start of an escape sequence."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str, end: str = "\n") -> None:
-    """For progress and remarks, which are no part of a command's result."""
+    """Print progress or a remark to stderr, apart from the command's result."""
     print(printable(text), end=end, file=sys.stderr, flush=True)

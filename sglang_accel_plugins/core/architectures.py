@@ -1,6 +1,6 @@
 """What a model's config.json says about whether it can be served in FP8.
 
-tests/engine/test_architectures.py holds the lists to SGLang's own classes.
+tests/engine/test_architectures.py checks these lists against SGLang's model classes.
 """
 
 from collections.abc import Mapping
@@ -27,12 +27,12 @@ ANY_FP8 = _named(
 )
 """ModelOpt's exports load with every FP8 algorithm, but MoE experts only in plain FP8."""
 PLAIN_FP8 = _named("DeepseekV2 DeepseekV3 MiniCPM3", "Gemma4")
-"""They have projections that only SGLang can serve."""
+"""These load only in plain FP8, since SGLang's own code serves some of their projections."""
 NO_FP8 = _named(
     "FalconH1 Glm4MoeLite GptOss GraniteMoeHybrid HrmText Olmo StableLm",
     "Mllama MuseGlimmer PaddleOCRVL Qwen4Exp",
 ) | {"GPT2LMHeadModel"}
-"""SGLang 0.5.23 cannot load ModelOpt's exports of these, nor 1.0.1 those of most."""
+"""SGLang 0.5.23 cannot load ModelOpt's exports of these. SGLang 1.0.1 fails on most of them."""
 TESTED = ANY_FP8 | PLAIN_FP8 | NO_FP8
 
 

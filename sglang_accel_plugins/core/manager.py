@@ -24,7 +24,7 @@ FAULTS = (Exception, SystemExit)
 
 @dataclass(frozen=True)
 class Plugin:
-    """One plugin that loaded. It has a pluggy registry to itself, so that a fault stays its own."""
+    """A loaded plugin. Each has its own pluggy registry, so its errors affect no other."""
 
     name: str
     hook: pluggy.HookRelay
@@ -51,7 +51,7 @@ class Plugin:
 
 
 class Manager:
-    """The plugins behind some entry points. One that fails to load harms only who asks for it."""
+    """The plugins of some entry points. One that fails to load is an error only if requested."""
 
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
         self.plugins: dict[str, Plugin] = {}
@@ -92,7 +92,7 @@ class Manager:
 
     @property
     def keywords(self) -> set[str]:
-        """All that `Engine` takes beyond its own."""
+        """The keywords that this package adds to `Engine`."""
         return {"plugin", "no_plugin", *(option.name for option in self.options)}
 
     @property
@@ -116,7 +116,7 @@ class Manager:
         return None
 
     def _ask_safely(self, name: str, hook: str, **arguments: Any) -> Any:
-        """For the hooks that every engine calls. Only an `AccelError` is about the request."""
+        """Call a hook. An `AccelError` reaches the user. Any other error disables the plugin."""
         try:
             return self.plugins[name].ask(hook, **arguments)
         except AccelError:
@@ -172,7 +172,7 @@ class Manager:
     def _check_are_used(
         self, options: list[Option], settings: Settings, asked: list[Plugin]
     ) -> None:
-        """An option that no plugin acts on would leave the engine stock without a word."""
+        """Refuse an option that turns on no plugin, rather than silently ignore it."""
         for option in options:
             owners = self.owners(option)
             value = settings.get(option.name)

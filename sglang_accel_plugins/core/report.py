@@ -1,4 +1,4 @@
-"""The activation report: for each active plugin's name, what it really did."""
+"""The report of what each active plugin did to the model, by the plugin's name."""
 
 from collections import Counter
 from collections.abc import Sequence

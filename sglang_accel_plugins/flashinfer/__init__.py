@@ -22,14 +22,14 @@ from sglang_accel_plugins import (
 from sglang_accel_plugins.core.requirements import check_16_bits, device_problems, library_problems
 from sglang_accel_plugins.utils.versions import installed_version
 
-# As in the `flashinfer` extra. The guards in `operators` rest on what these versions assume.
+# As in the `flashinfer` extra. The checks in `operators` are written for these versions' kernels.
 _NEEDS = {"flashinfer-python": ">=0.7.2,<0.8"}
 # The CUDA kernel that adds a residual keeps the row in shared memory, in fp32.
 _MAX_NORM_WIDTH = 16384
 
 
 def _can_compile() -> bool:
-    """Looks where FlashInfer looks."""
+    """Whether nvcc is in a place where FlashInfer searches for it."""
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         return bool(shutil.which(f"{home}/bin/nvcc"))
     return bool(shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))

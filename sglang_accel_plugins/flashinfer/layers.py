@@ -1,6 +1,6 @@
-"""The layers, and which calls the kernels can compute at all.
+"""The norm and activation layers, and which calls their kernels support.
 
-torch.compile traces `accepts`, so it looks at no address and no row count. `operators` does.
+torch.compile traces `accepts`, so checks of addresses and token counts are left to `operators`.
 """
 
 import torch
@@ -16,7 +16,7 @@ from sglang_accel_plugins import (
 from sglang_accel_plugins.flashinfer import operators  # noqa: F401  # Registers them.
 from sglang_accel_plugins.utils.versions import installed_version
 
-# Before this version a gate's row gets one thread block, so a few rows leave the GPU nearly idle.
+# Older activation kernels use one thread block per token, so small batches leave most SMs idle.
 _FAST_GATE_VERSION, _MIN_GATE_TOKENS = Version("0.7.7"), 256
 
 
@@ -29,7 +29,7 @@ class RmsNorm(NormImplementation):
         self.width, self.epsilon, self.plus_one = layer.width, layer.epsilon, layer.plus_one
         self.backend, self._dtype, self._device = _backend(engine), engine.dtype, engine.device
         if layer.weight_dtype != engine.dtype:
-            # Not left alone: stock would hand that weight to the same kernels.
+            # Still taken, since stock SGLang would pass this weight to the same kernels.
             self.backend = "reference"
             self.note = "a weight of another type, so on SGLang's PyTorch code"
 
@@ -42,7 +42,7 @@ class RmsNorm(NormImplementation):
             return False
         return residual is None or (
             (residual.dtype, residual.shape) == (x.dtype, x.shape)
-            # Both get overwritten, so no value may have two roles.
+            # Both are written in place, so they must not alias or be broadcast.
             and residual is not x
             and 0 not in (*x.stride(), *residual.stride())
         )
@@ -69,7 +69,7 @@ class Gate(GateImplementation):
 
     def yields(self, x: torch.Tensor) -> bool:
         width = x.shape[-1]
-        # At other widths and addresses, SGLang's kernel would not get whole vectors.
+        # SGLang's kernel uses vector loads, which need an aligned width and address.
         return (
             0 < x.numel() < self._min_tokens * width
             and x.is_contiguous()

@@ -1,6 +1,6 @@
 """FlashInfer's kernels as torch operators, which take any layout and any number of rows.
 
-The kernels check little of what they assume, so each call is first brought into a safe form.
+The kernels do not check their limits on alignment and size, so inputs are copied or split to fit.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,8 +12,8 @@ from sglang_accel_plugins.flashinfer import reference
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.ops.registry import register
 
-# From here on, the norms' CuTe kernels compile another version. From twice as many, the offsets
-# in their CUDA kernels wrap around.
+# At this size the CuTe norm kernels recompile. At twice this size, the 32-bit offsets of the CUDA
+# norm kernels overflow.
 TOO_MANY_ELEMENTS = 2**31
 
 
@@ -26,16 +26,16 @@ def _kernel(name: str, x: torch.Tensor) -> Any:
 
 
 def _row_chunks(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
-    """The same rows of each tensor: never none, and never too many."""
+    """Split the tensors alike into non-empty chunks of fewer than TOO_MANY_ELEMENTS."""
     rows, width = tensors[0].shape
     if rows * width < TOO_MANY_ELEMENTS:
         return [tensors] if rows else []
-    step = (TOO_MANY_ELEMENTS - 1) // width // 64 * 64  # Any 64 rows keep the alignment.
+    step = (TOO_MANY_ELEMENTS - 1) // width // 64 * 64  # Multiples of 64 rows stay aligned.
     return zip(*(torch.split(tensor, step) for tensor in tensors), strict=True)
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` if the norms can work on it where it is, or else a copy."""
+    """`x` if its layout suits the norm kernels, or else a contiguous copy."""
     if x.is_contiguous():
         fits = x.data_ptr() % 128 == 0
     else:
@@ -70,7 +70,7 @@ def _add_norm(
 
 def _gate(x: torch.Tensor, function: str) -> torch.Tensor:
     result = _gate_like(x)
-    if result.numel():  # These kernels' offsets have 64 bits.
+    if result.numel():  # No chunks are needed: these kernels have 64-bit offsets.
         _kernel(f"{function}_and_mul", x)(dense(x), result)
     return result
 

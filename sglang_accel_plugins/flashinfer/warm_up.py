@@ -1,4 +1,4 @@
-"""Compile each kernel that the layers can reach, and hold it to the reference."""
+"""Compile each kernel that the layers can call, and validate it against the reference."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.flashinfer.layers import Gate, RmsNorm
 
 _Run = Callable[[torch.Tensor], torch.Tensor]
-_ROWS, _GATE_WIDTH = 5, 1024  # One library holds a gate's kernels for all widths.
+_ROWS, _GATE_WIDTH = 5, 1024  # An activation is compiled once for all widths.
 
 
 def warm_up(norms: Sequence[RmsNorm], gates: Sequence[Gate], dtype: torch.dtype) -> None:
@@ -21,7 +21,7 @@ def warm_up(norms: Sequence[RmsNorm], gates: Sequence[Gate], dtype: torch.dtype)
 
 
 def _run_norm(norm: RmsNorm, values: torch.Tensor) -> torch.Tensor:
-    """Rows that lie side by side and rows that lie apart each have kernels of their own."""
+    """Run contiguous and strided inputs, since each has kernels of its own."""
     results = []
     for stride in (norm.width, norm.width // 8 * 8 + 8):
         x, residual, weights = (
@@ -33,7 +33,7 @@ def _run_norm(norm: RmsNorm, values: torch.Tensor) -> torch.Tensor:
 
 
 def _check(name: str, run: _Run, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    """On the CPU, the operators compute the reference."""
+    """Compare `run` on the GPU with `run` on the CPU, where the operators use the reference."""
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(shape, generator=generator, device="cpu").to(dtype)
     fix = "Start without --plugin flashinfer."

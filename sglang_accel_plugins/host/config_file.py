@@ -1,4 +1,4 @@
-"""The YAML file of `--config`, within our limits and with our keys as people write them."""
+"""Read the YAML file of `--config`, with size limits. Our keys may have any case, - or _."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +10,7 @@ from sglang_accel_plugins.utils import reading
 
 MAX_BYTES = 256 << 10
 MAX_VALUES = 100_000
-"""With each alias spelt out, which can make billions of a few lines."""
+"""Counted with aliases expanded, since a few lines of them can expand to billions of values."""
 
 
 def read(path: str) -> dict[str, Any]:
@@ -22,14 +22,14 @@ def read(path: str) -> dict[str, Any]:
         content = yaml.safe_load(data)
     except RecursionError:
         raise AccelError(f"Cannot read {path}: {reading.TOO_DEEP}.") from None
-    except Exception as error:  # A wrong tag, such as a bare !!int, raises whatever it likes.
+    except Exception as error:  # A bad tag, such as a bare !!int, can raise any exception.
         raise AccelError(f"Cannot read {path}: {' '.join(str(error).split())}.") from None
     if root is None or content is None:
         return {}
     if not isinstance(content, dict) or not all(isinstance(key, str) for key in content):
         raise AccelError(f"{path} should have a line such as `tp-size: 2` for each flag.")
 
-    # Of two equal keys YAML keeps the last, which would drop a plugin without a word.
+    # YAML keeps only the last of two equal keys, which would silently drop a plugin.
     written = [_as_ours(key.value) for key, _ in root.value]
     if twice := [key for key in written if key and written.count(key) > 1]:
         raise AccelError(f"{path} has {twice[0]} twice. Keep one: several plugins go in a list.")

@@ -23,7 +23,7 @@ def environment() -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
         # NCCL then fails to load, and ranks talk over gloo.
         "SGLANG_NCCL_SO_PATH": os.devnull,
-        # SGLang wants an entry for each rank. Without its compiled kernels it binds nothing.
+        # SGLang requires an entry per rank, but pins no thread without its compiled kernels.
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * 64),
     }
 

@@ -17,7 +17,7 @@ def load_plugins() -> None:
     from sglang.srt import plugins
 
     plugins.load_plugins()
-    entry.register()  # Also where SGLANG_PLUGINS left us out, and with its errors unswallowed.
+    entry.register()  # SGLANG_PLUGINS may exclude us, and SGLang's loader swallows errors.
 
 
 @contextlib.contextmanager

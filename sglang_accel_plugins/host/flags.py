@@ -23,7 +23,7 @@ def install_config_file() -> None:
 
 
 def settings_of(server_args: Any) -> Settings:
-    # Attributes that start with "_" escape the record's write seal, and are pickled with it.
+    # ServerArgs is read-only except for attributes that start with "_". Those are pickled too.
     return getattr(server_args, "_accel_settings", Settings())
 
 
@@ -32,13 +32,13 @@ def change_settings(server_args: Any, settings: Settings) -> None:
 
 
 def are_checked(server_args: Any) -> bool:
-    """Whether the launcher has settled them."""
+    """Whether the launcher has already validated the settings."""
     return getattr(server_args, "_accel_checked", False)
 
 
 @contextlib.contextmanager
 def plain_errors(server_args: Any) -> Iterator[None]:
-    """On a command line, end with our message alone, as a bad flag does."""
+    """On a command line, turn an `AccelError` into an exit with no traceback, as argparse does."""
     try:
         yield
     except AccelError as error:
@@ -48,7 +48,7 @@ def plain_errors(server_args: Any) -> Iterator[None]:
 
 
 def _set_aside_clashes() -> None:
-    """argparse refuses a flag twice over, which would stop every engine on this machine."""
+    """Disable plugins that reuse a flag of SGLang's, which would make argparse fail for all."""
     plugins = manager.installed()
     taken = set(seams.SERVER_ARGS.get().__struct_fields__) | {"config", "help"}
     for plugin in list(plugins.plugins.values()):
@@ -96,7 +96,7 @@ def _read_config_file(_: Callable[..., Any], merger: Any, file_path: str) -> dic
 
 
 def _taking_our_keywords(server_args_class: Any) -> Callable[..., Any]:
-    """`Engine.__init__` loads plugins itself, too late to wrap it. It reads this class later."""
+    """Replaces `Engine.server_args_class`. `Engine.__init__` is running when plugins load."""
     ours = manager.installed().keywords
 
     def make(**keywords: Any) -> Any:
@@ -112,5 +112,5 @@ def _taking_our_keywords(server_args_class: Any) -> Callable[..., Any]:
 def _attach(server_args: Any, values: dict[str, Any]) -> None:
     plugins = manager.installed()
     server_args._accel_settings = read_settings(values, plugins.options)
-    # A misspelt name need not wait for a download.
+    # Report a misspelt name before the model is downloaded.
     plugins.select(server_args._accel_settings, early=True)

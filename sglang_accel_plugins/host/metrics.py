@@ -1,11 +1,11 @@
-"""A rank's report on `/metrics`. SGLang gathers what each of its processes has recorded."""
+"""Publish a rank's report on `/metrics`, where SGLang merges the gauges of all its processes."""
 
 from sglang_accel_plugins.core.report import Report
 from sglang_accel_plugins.host import seams
 
 
 def publish(report: Report, model_bytes: int) -> None:
-    from prometheus_client import Gauge  # It has to be imported after SGLang has set its folder.
+    from prometheus_client import Gauge  # Only after SGLang has set PROMETHEUS_MULTIPROC_DIR.
 
     place = seams.PARALLEL.get()()
     rank = {name: getattr(place, name) or 0 for name in ("dp_rank", "pp_rank", "tp_rank")}

@@ -37,7 +37,7 @@ def _rank_ready(original: Callable[[Any], Info], scheduler: Any) -> Info:
         if seams.RESOLVED_ARGS.get()(scheduler.server_args).enable_metrics:
             metrics.publish(load.report, load.memory["weight_bytes"])
         if load.overlapped:
-            load.overlapped.reset_counters()  # Capturing the graphs has counted too.
+            load.overlapped.reset_counters()  # Drop the counts from CUDA graph capture.
     return info
 
 
@@ -49,7 +49,7 @@ def _rank_state(original: Callable[..., Any], scheduler: Any, request: Any) -> A
 
 
 def _replicas_started(original: Callable[..., None], controller: Any, infos: list[Info]) -> None:
-    """The data-parallel controller passes on only the keys that it knows."""
+    """Keep the ranks' reports, since the data-parallel controller drops unknown keys."""
     vars(controller).setdefault(_RANKS, []).extend(_ranks_in(infos))
     original(controller, infos)
 

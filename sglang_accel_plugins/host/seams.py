@@ -1,4 +1,4 @@
-"""What this package patches in SGLang's engine, and the names that the patches use."""
+"""The seams: the names in SGLang's engine that this package patches or uses."""
 
 import contextlib
 import functools
@@ -68,7 +68,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-# Taking the user's request. With these alone, we can say what else is missing.
+# Reading flags and keywords. These are enough to report that other seams are missing.
 SERVER_ARGS = Seam("server_args:ServerArgs")
 ADD_FLAGS = Seam("server_args:ServerArgs.add_cli_args", ("parser",))
 READ_FLAGS = Seam("server_args:ServerArgs.from_cli_args", ("args",))

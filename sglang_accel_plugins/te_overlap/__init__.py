@@ -1,4 +1,4 @@
-"""Tensor-parallel communication, hidden behind the matrix products of large prefills.
+"""Overlap tensor-parallel communication with the GEMMs of large prefills.
 
 Every engine imports this module, so whatever needs torch or TE is imported inside a hook.
 """
@@ -21,7 +21,7 @@ from sglang_accel_plugins.quant import prefill
 from sglang_accel_plugins.te_overlap.install import te_problems
 
 _BACKENDS, _MIN_TOKENS = ("auto", "te", "torch"), 1024
-# A prefill is cut into up to four chunks, and the last may be short. Each has to stay in FP8.
+# A prefill is cut into up to four chunks. Even a short last one needs enough tokens to run in FP8.
 _MIN_TOKENS_IN_FP8 = 6 * MAX_16_BIT_TOKENS
 
 

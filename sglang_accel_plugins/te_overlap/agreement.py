@@ -1,4 +1,4 @@
-"""Let the ranks learn each other's outcome, also while one of them is stuck in a collective."""
+"""Exchange results and errors between ranks, even while one is stuck in a collective."""
 
 import itertools
 import json
@@ -12,13 +12,13 @@ from torch.distributed import ProcessGroup
 from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.errors import explain
 
-# Others may be minutes behind, while they tune. A rank that dies ends the whole engine anyway.
+# Other ranks may still be tuning for minutes. A rank that dies ends the whole engine anyway.
 _TIMEOUT = timedelta(minutes=30)
 TIMEOUT_AFTER_FAILURE = timedelta(seconds=60)
 
 
 class Ranks:
-    """Talks through the group's store, which no unfinished collective can block."""
+    """Communicates through the process group's store, which a hung collective cannot block."""
 
     def __init__(self, group: ProcessGroup) -> None:
         self._store, self._rank, self._size = group.get_group_store(), group.rank(), group.size()
@@ -26,7 +26,7 @@ class Ranks:
         self._rounds = (f"sglang_accel/{run}/{number}" for number in itertools.count())
 
     def exchange(self, value: Any, timeout: timedelta = _TIMEOUT) -> list[Any]:
-        """Every rank's value. It has to be JSON."""
+        """All-gather a JSON-serializable value."""
         name = next(self._rounds)
         keys = [f"{name}/{rank}" for rank in range(self._size)]
         self._store.set(keys[self._rank], json.dumps(value))
@@ -34,7 +34,7 @@ class Ranks:
         return [json.loads(self._store.get(key)) for key in keys]
 
     def ask_each(self, work: Callable[[], str | None]) -> str | None:
-        """The first fault that a rank finds or raises, in work that waits for no other rank."""
+        """Run `work`, which has no collectives. Returns the first rank's fault or exception."""
         try:
             fault = work()
         except Exception as error:
@@ -42,10 +42,10 @@ class Ranks:
         return _first(self.exchange(fault))
 
     def attempt(self, what: str, work: Callable[[], str | None]) -> str | None:
-        """The same for work with collectives.
+        """Like `ask_each`, for `work` that has collectives.
 
-        The ranks go on only if none raised, or all did at the same place. Otherwise their
-        collectives no longer pair up. Then this raises, and the host ends the engine.
+        If only some ranks raise, or they raise at different lines, their collectives no longer
+        match. This then raises `AccelError`, which ends the engine.
         """
         lines = None
         try:

@@ -1,4 +1,4 @@
-"""The torch backend: torch's own collectives, around whatever product a layer has."""
+"""The torch backend: asynchronous collectives around each layer's own GEMM."""
 
 import importlib
 from typing import Any
@@ -12,7 +12,7 @@ from sglang_accel_plugins.kernels.norm_act import reference
 
 
 class Chunked(Overlap):
-    """Cuts each rank's part into chunks. One chunk travels while another is multiplied."""
+    """Splits each rank's tokens into chunks, and sends one during the GEMM of another."""
 
     backend = "torch"
 
@@ -21,14 +21,14 @@ class Chunked(Overlap):
         self.label = f"{chunks} chunks"
 
     def obstacle(self) -> str | None:
-        """What keeps this rank from using it. Waits for no other rank."""
+        """Why this rank cannot use this candidate, if it cannot. Runs no collective."""
         return None
 
     def set_up(self) -> None:
         """Called on all ranks together, once none has an obstacle."""
 
     def release(self) -> None:
-        """Called on all ranks together, if it is not going to be used."""
+        """Called on all ranks together, if this candidate will not be used."""
 
     def padded(self, tokens: int) -> int:
         return round_up(tokens, self.ranks)
@@ -42,7 +42,7 @@ class Chunked(Overlap):
         pending: list[tuple[slice, torch.Tensor, Any]] = []
         for cut in self._cuts(len(part)):
             chunk = part.new_empty((self.ranks, *part[cut].shape))
-            # As bytes, since gloo knows no FP8.
+            # Sent as bytes, since gloo has no FP8 type.
             into, own = (t.view(torch.uint8) for t in (chunk.flatten(0, 1), part[cut]))
             work = dist.all_gather_into_tensor(into, own, self.model.group, async_op=True)
             pending.append((cut, chunk, work))
@@ -64,7 +64,7 @@ class Chunked(Overlap):
             work = dist.reduce_scatter_tensor(
                 result[cut], output, group=self.model.group, async_op=True
             )
-            pending.append((output, work))  # Its memory may not be reused before the wait.
+            pending.append((output, work))  # Keeps `output` alive until it has been sent.
         for _, work in pending:
             work.wait()
         assert result is not None
@@ -72,7 +72,7 @@ class Chunked(Overlap):
 
 
 class Symmetric(Chunked):
-    """torch's fused products over symmetric memory, for unquantized layers without bias."""
+    """torch's fused GEMMs over symmetric memory, for unquantized layers without bias."""
 
     def __init__(self, model: ParallelModel) -> None:
         super().__init__(model)
@@ -102,7 +102,7 @@ class Symmetric(Chunked):
 
 
 def to_send(layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
-    """`x` in FP8 if the layer would first make it that, which halves the bytes that travel."""
+    """Quantize `x` before it is sent if the layer takes FP8, which halves the traffic."""
     if layer.fp8 is None or x.dtype == reference.FP8:
         return dense(x)
     if not x.is_cuda:
@@ -113,20 +113,20 @@ def to_send(layer: ParallelLinear, x: torch.Tensor) -> torch.Tensor:
 
 
 def plain_weight(layer: ParallelLinear) -> torch.Tensor | None:
-    """The weight, if the layer does nothing but multiply by it."""
+    """The weight of an unquantized layer without bias, or else None."""
     return None if layer.biased else layer.weight
 
 
 def multiply_chunk(layer: ParallelLinear, chunk: torch.Tensor) -> torch.Tensor:
-    """[ranks, rows, inputs] to [ranks, rows, outputs]."""
+    """[ranks, tokens, K] to [ranks, tokens, N]."""
     if (weight := plain_weight(layer)) is not None:
-        # A batched product reads and writes rows that lie apart, which saves a copy of them.
+        # A batched GEMM takes the strided chunk as it is, which saves a copy.
         return torch.bmm(chunk, weight.T.expand(len(chunk), -1, -1))
     return dense(layer.multiply(dense(chunk.flatten(0, 1)))).view(*chunk.shape[:2], -1)
 
 
 class GatheredOutput:
-    """Puts the products of gathered chunks back into the tokens' order."""
+    """Multiplies gathered chunks, and writes their outputs in the original token order."""
 
     whole: torch.Tensor
 

@@ -1,4 +1,4 @@
-"""What is wrong with the installed Transformer Engine. Broken ones raise all kinds of errors."""
+"""Diagnose a missing or broken installation of Transformer Engine (TE)."""
 
 import functools
 import importlib
@@ -7,7 +7,7 @@ import warnings
 from sglang_accel_plugins import Problem
 from sglang_accel_plugins.utils.versions import installed_version
 
-# As in the `te-overlap` extra. We use classes that TE does not promise to keep.
+# As in the `te-overlap` extra. It is pinned, since we use classes outside TE's public API.
 VERSION = "2.21"
 _INSTALL = (
     f"Run: pip install --no-build-isolation 'transformer-engine[pytorch,core-cu13]=={VERSION}.*'"
@@ -33,7 +33,7 @@ def te_problems() -> list[Problem]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            importlib.import_module("torch")  # First, as in an engine. It loads its own cuBLAS.
+            importlib.import_module("torch")  # First, so that TE gets torch's cuBLAS as in SGLang.
             importlib.import_module("transformer_engine.pytorch")
     except Exception as error:
         return _explain(error)

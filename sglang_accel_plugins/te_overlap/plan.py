@@ -1,4 +1,4 @@
-"""Choose, for each size of prefill, the fastest way to overlap that is right."""
+"""Validate and time the overlap candidates, and choose the fastest for each size of prefill."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 Span = tuple[int, int]
 Times = Mapping[Chunked | None, Sequence[float]]
-"""Seconds at the ends of a span, where padding costs the most and the least. None is the host."""
+"""Each candidate's seconds at a bucket's first and last token count. None is stock SGLang."""
 
 
 class Plan(OverlapPlan):
@@ -68,7 +68,7 @@ def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
     for span in spans:
         ends = sorted(set(span))
         times = {c: [_seconds(c, ranks, check, tokens) for tokens in ends] for c in [*valid, None]}
-        # A backend that was named is used, however it compares with the host.
+        # A backend that the user named is used even if stock SGLang is faster.
         eligible = {c: seconds for c, seconds in times.items() if c or backend == "auto"}
         by_span[span] = overlap = fastest(eligible)
         slower += [
@@ -76,7 +76,7 @@ def make_plan(model: ParallelModel, backend: str, min_tokens: int) -> Plan:
             for tokens, own, stock in zip(ends, times[overlap], times[None], strict=True)
             if own > stock
         ]
-    # Only chunks need no memory that was set aside for a size.
+    # Above the largest bucket only `Chunked` can run, since it needs no preallocated buffers.
     beyond = fastest({c: seconds for c, seconds in eligible.items() if not c or type(c) is Chunked})
 
     plan = Plan(model, by_span, beyond, dropped)
@@ -98,7 +98,7 @@ def candidates(model: ParallelModel, sizes: Sequence[int]) -> list[Chunked]:
 
 
 def fastest(times: Times) -> Chunked | None:
-    """Of the ways that beat the host at both ends, if the host is among them."""
+    """The fastest candidate. If stock is in `times`, a candidate must beat it at every count."""
     stock = times.get(None)
     winners = [
         overlap
@@ -119,7 +119,7 @@ def _validate(overlap: Chunked, ranks: Ranks, check: SelfCheck, spans: list[Span
 
 
 def _seconds(overlap: Chunked | None, ranks: Ranks, check: SelfCheck, tokens: int) -> float:
-    """The slowest rank's, so that all choose alike."""
+    """The slowest rank's time, so that all ranks make the same choice."""
     return float(max(ranks.exchange(check.seconds(overlap, tokens))))
 
 

@@ -1,4 +1,4 @@
-"""Hold a way to overlap to plain collectives, and time it beside the host's path."""
+"""Validate an overlap candidate against plain collectives, and time it or SGLang's own path."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from sglang_accel_plugins import Overlap, ParallelLinear, ParallelModel
 from sglang_accel_plugins.kernels.layout import pad_rows
 
-# A quantized layer may round its input or its result to FP8, and a chunk of rows another way.
+# A quantized layer may round its activation or output to FP8, and differently for a chunk.
 _QUANTIZED_ERROR = 1 / 16
 _REPEATS = 5
 
@@ -45,7 +45,7 @@ class SelfCheck:
         return total.chunk(self._ranks)[self._rank]
 
     def fault(self, overlap: Overlap, token_counts: Iterable[int]) -> str | None:
-        """Where it is wrong on this rank. It goes on past that, to stay in step with the others."""
+        """The first mismatch on this rank. All cases run, to keep the ranks' collectives paired."""
         faults = []
         # Largest first, so that a workspace which grows on demand does so once.
         for tokens in sorted(set(token_counts), reverse=True):
@@ -62,7 +62,7 @@ class SelfCheck:
         return next(iter(faults), None)
 
     def seconds(self, overlap: Overlap | None, tokens: int) -> float:
-        """For the products and the communication alone. None is the host's path."""
+        """The time of the GEMMs and their communication. `overlap=None` times stock SGLang."""
         inputs = [self._input(layer, overlap, tokens) for layer in self._layers]
 
         def run() -> None:

@@ -1,7 +1,7 @@
 """The te backend: Transformer Engine's userbuffers.
 
-It has not been run on several GPUs. TE's modules take only one token count for a whole process,
-so this calls the buffers and the product that lie below them.
+TE's modules support only one token count in a process, so this uses the buffers and the GEMM
+function that they are built on.
 """
 
 import contextlib
@@ -19,10 +19,10 @@ from sglang_accel_plugins.te_overlap.install import te_problems
 
 
 class Userbuffers(Chunked):
-    """Layers that TE cannot serve go in chunks.
+    """Layers that TE cannot serve fall back to `Chunked`.
 
-    All layers share a size's buffers. That is safe since gathering and scattering take turns, and
-    neither ends on a rank before all ranks have ended the other.
+    All layers share a bucket's buffers. That is safe because all-gathers and reduce-scatters
+    alternate, and no rank can finish one before all ranks have finished the one before.
     """
 
     backend = "te"
@@ -45,7 +45,7 @@ class Userbuffers(Chunked):
             return False
         if layer.gathers:
             return self.model.dtype.itemsize == 2
-        # TE's kernels add the ranks' products as bf16, whatever their type, in four slices.
+        # TE's reduce-scatter reads any 16-bit type as bf16, and splits N into four slices.
         return self.model.dtype == torch.bfloat16 and len(weight) % 64 == 0
 
     def _kind(self, layer: ParallelLinear) -> tuple[bool, torch.dtype]:
@@ -69,12 +69,12 @@ class Userbuffers(Chunked):
     def set_up(self) -> None:
         import transformer_engine_torch as tex
 
-        # As its world, TE gets only these ranks, so that others need take no part.
+        # The TP group is also TE's world group, so ranks outside it need not join.
         self._helper = tex.CommOverlapHelper(self.model.cpu_group, self.model.cpu_group)
         for size in self.sizes:
             for gathers, dtype in self._kinds:
                 shape = [size, self.hidden]
-                # The defaults are what TE's modules ask for: a ring, and a pipeline of four.
+                # As in TE's modules: a ring all-gather, and a reduce-scatter in four stages.
                 self._buffers[size, gathers, dtype] = (
                     tex.CommOverlapP2P(
                         shape, dtype, self._helper, self.ranks, tex.CommOverlapType.AG
@@ -84,7 +84,7 @@ class Userbuffers(Chunked):
                 )
 
     def release(self) -> None:
-        self._buffers.clear()  # The first to go frees the memory of all. They use the helper.
+        self._buffers.clear()  # Before the helper, which they use. Freeing one frees them all.
         self._helper = None
         # A failure in TE can leave a CUDA error behind, which the next kernel would raise.
         with contextlib.suppress(RuntimeError):
@@ -154,7 +154,7 @@ def multicast_obstacle(supported: bool) -> str | None:
 
 
 def _as_fp8(codes: torch.Tensor, scale: torch.Tensor) -> Any:
-    """With no copy. TE's inverse scale is a checkpoint's scale."""
+    """Wrap FP8 values for TE without a copy. Its `scale_inv` is what checkpoints call scale."""
     from transformer_engine.pytorch.constants import DType
     from transformer_engine.pytorch.tensor.storage.float8_tensor_storage import Float8TensorStorage
 
@@ -164,7 +164,7 @@ def _as_fp8(codes: torch.Tensor, scale: torch.Tensor) -> Any:
 
 
 def _rescale(layer: ParallelLinear, output: torch.Tensor) -> torch.Tensor:
-    """TE takes one scale for a weight, so it has made this product with the first alone."""
+    """Apply each shard's own scale. TE takes one per weight, so the GEMM used the first."""
     assert layer.fp8 is not None
     scales = layer.fp8.scales
     if layer.fp8.gated_scale is not None:

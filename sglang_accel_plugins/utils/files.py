@@ -1,4 +1,4 @@
-"""Writing files that users keep."""
+"""Atomic file writes."""
 
 import json
 import uuid
@@ -10,7 +10,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace `path` in one step: a reader or another writer never meets half a file."""
+    """Replace `path` atomically, so that no reader or other writer sees a partial file."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The limits on files that users give us. Each is checked before the content is used."""
+"""Read users' files, with limits on size and nesting."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 MAX_DEPTH = 32
-"""How far lists and objects may nest."""
 TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
-    """Raises `ValueError` past `largest` bytes. A pipe has no size, so it is read up to there."""
+    """Raises `ValueError` above `max_bytes`, also for a pipe, whose size is not known ahead."""
     if path.stat().st_size <= max_bytes:
         with path.open("rb") as file:
             if len(data := file.read(max_bytes + 1)) <= max_bytes:
@@ -30,7 +29,7 @@ def parse_json(data: str | bytes) -> Any:
 
 
 def check_nesting(root: Any, children: Callable[[Any], Iterable[Any] | None]) -> None:
-    """`inside` gives what a list or an object holds, and None for any other value."""
+    """`children` returns the values in a list or an object, and None for a scalar."""
     level = [root]
     for _ in range(MAX_DEPTH):
         level = [value for item in level for value in children(item) or ()]

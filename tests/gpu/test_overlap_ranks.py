@@ -1,4 +1,4 @@
-"""Each way to overlap with CUDA tensors: on two ranks that share one GPU, and on several GPUs."""
+"""Each overlap candidate on CUDA: on two ranks that share one GPU, and on several GPUs."""
 
 import time
 from dataclasses import replace
@@ -59,7 +59,7 @@ def errors(device, label, kind, dtype):
 def test_same_as_all_reduce(request, backend, count, label, kind, dtype):
     if label == "te":
         request.getfixturevalue("te")
-    # Four products in a row. In FP8, a rounding may move an input of each by one step.
+    # Four GEMMs in sequence. In FP8, a rounding may move an activation of each by one step.
     bound = 1 / 8 if kind == "fp8" else 4 * torch.finfo(dtype).eps
     for worst in ranks.run(errors, count, label, kind, dtype, device="cuda", backend=backend):
         print("ERRORS", label, kind, dtype, worst)

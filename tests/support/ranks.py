@@ -46,7 +46,7 @@ def _rank(work, arguments, ranks, device, backend, folder, rank):
 
 
 def small_model(device, dtype, kind="plain", group=None, most_tokens=4096):
-    """One decoder layer's four products. Each rank has other weights."""
+    """One decoder layer's four GEMMs. Each rank has other weights."""
     torch.manual_seed(dist.get_rank())
     cpu_group = group or dist.new_group(backend="gloo")
     group = group or dist.group.WORLD
@@ -103,7 +103,7 @@ def _fp8_block(described):
 
 
 def through_block(model, overlap, x):
-    """The four products in a row, from and to all tokens. None is the host's way."""
+    """Run the four GEMMs in sequence, on all tokens. `overlap=None` is SGLang's own path."""
     ranks, tokens = model.group.size(), len(x)
     if overlap:
         padding = (0, 0, 0, overlap.padded(tokens) - tokens)

@@ -49,7 +49,7 @@ def with_fp8_prefill(model, ranks=1):
         return (values / scale).to(torch.float8_e4m3fn).float() * scale
 
     def gemm(x, weight):
-        # For a weight, any power of two that brings it into range gives the same digits.
+        # For a weight, any power-of-two scale that brings it into range rounds it alike.
         scale = (weight.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
         weight = rounded((weight / scale).half().float(), 1) * scale
         return rounded(x, x.abs().amax(-1, keepdim=True) / 448) @ weight.T

@@ -54,7 +54,7 @@ def test_static_fp8_travels_as_one_byte_a_value():
 
 
 def plan_with(device, fault, backend):
-    """Makes a plan in which the way with four chunks has a fault."""
+    """Makes a plan in which the candidate with four chunks has a fault."""
     rank, original = dist.get_rank(), Chunked.multiply_and_scatter
 
     def faulty(candidate, layer, x):

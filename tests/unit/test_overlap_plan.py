@@ -1,4 +1,4 @@
-"""Sizes, padding and the choice among ways to overlap. None of this needs TE or several ranks."""
+"""Sizes, padding and the choice among overlap candidates. None needs TE or several ranks."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -85,7 +85,7 @@ def test_layers_that_te_serves():
 
     fp8 = StaticFp8(torch.empty(128, 128), torch.ones(1), torch.ones(1), None)
     assert served() == served(weight=None, fp8=fp8) == served(biased=True) == [True, True]
-    assert served(torch.float16) == [True, False]  # TE would add fp16 products as bf16.
+    assert served(torch.float16) == [True, False]  # TE would add fp16 outputs as bf16.
     assert served(weight=None) == served(weight=torch.empty(128, 100)) == [False, False]
 
 

@@ -1,4 +1,4 @@
-"""How an engine scores a text, and how far that is from another engine."""
+"""An engine's perplexity on a text, and its agreement with stock SGLang."""
 
 import math
 import statistics
@@ -12,11 +12,11 @@ from sglang_accel_plugins.quant.algorithms import text_samples
 SAMPLE_LENGTH = MIN_TOKENS = 256
 TOO_LITTLE = "There is too little text"
 _BATCH_SIZE = 8
-"""Enough tokens for the paths that only large prefills take."""
+"""Large enough to reach the paths for large prefills, such as FP8 prefill and overlap."""
 
 
 class Scores(NamedTuple):
-    """Each has an entry for every token that follows another."""
+    """Each list has an entry for every token except the first of a sample."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -66,7 +66,7 @@ def score(
 
 
 def summarize(own: Scores, stock: Scores | None) -> dict[str, float]:
-    """Scores of other tokens, as from another tokenizer, are not compared."""
+    """Compares with `stock` only if both scored the same tokens, as with the same tokenizer."""
     figures = {"tokens": len(own.tokens), "perplexity": _perplexity(own)}
     if stock is None or stock.tokens != own.tokens:
         return figures

@@ -1,4 +1,4 @@
-"""The table of `compare` as an SVG bar chart. A plotting library would be our heaviest need."""
+"""The table of `compare` as an SVG bar chart, drawn without a plotting dependency."""
 
 import textwrap
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from sglang_accel_plugins.cli.compare.results import Run
 _COSTS = {"speed": ("time", "time"), "memory": ("weight", "weight memory")}
 PREFERENCES = tuple(_COSTS)
 _TIE = 1.02
-"""Runs this close count as equal: the one that agrees most with stock wins then."""
+"""Runs within this ratio are tied, and the one with the best top-1 agreement wins."""
 
 
 def choose(runs: Sequence[Run], prefer: str, budget: float) -> dict[str, Any]:
@@ -63,5 +63,5 @@ def choose(runs: Sequence[Run], prefer: str, budget: float) -> dict[str, Any]:
 
 
 def _rise(run: Run) -> float:
-    """In percent. It is infinite for a run whose scores cannot be set beside stock's."""
+    """The perplexity's rise over stock's, in percent. Infinite if they cannot be compared."""
     return 100 * float(run.get("accuracy", {}).get("perplexity_rise", "inf"))

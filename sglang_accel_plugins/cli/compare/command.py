@@ -84,7 +84,7 @@ def main(arguments: Sequence[str]) -> int:
             run["accuracy"] = accuracy.summarize(scores, stock_scores)
         run["ratios"] = results.ratios(run, runs[0], workload.output_len)
 
-        # Written after each run, so that an interruption loses only the one under way.
+        # Written after each run, so that an interruption loses only the current one.
         best = choice.choose(runs, prefer, options.accuracy_budget)
         gpu = next((each["gpu"] for each in runs if "gpu" in each), None)
         state = {"gpu": gpu, "complete": number == len(planned), "runs": runs, "choice": best}
@@ -108,7 +108,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _measure(label: str, log: Path, *arguments: Any) -> results.Run:
-    """One row, with its line of progress."""
+    """Measure one variant in a process of its own, and print the progress."""
     say(label, end=" ... ")
     start = time.monotonic()
     try:
@@ -122,7 +122,7 @@ def _measure(label: str, log: Path, *arguments: Any) -> results.Run:
 
 
 def _command(flags: Sequence[str], dry: bool) -> str:
-    """After a dry run it is the one for a GPU."""
+    """The command that serves a variant. After a dry run it drops `--device`, to suit a GPU."""
     return shlex.join(["sglang", "serve", *(host_flags.without(flags, "device") if dry else flags)])
 
 
@@ -206,7 +206,7 @@ def _writable(text: str) -> Path:
 
 
 def _attach_variants(arguments: Sequence[str]) -> list[str]:
-    """argparse would take a variant that is one bare flag for an option of its own."""
+    """Turn `--variant X` into `--variant=X`, or argparse would read a bare flag X as an option."""
     attached: list[str] = []
     for argument in arguments:
         if attached[-1:] == ["--variant"]:

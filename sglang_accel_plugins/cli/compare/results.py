@@ -63,7 +63,7 @@ def ratios(run: Run, stock: Run, output_len: int) -> dict[str, float]:
 
 
 def columns(runs: Sequence[Run]) -> dict[str, list[Figure | None]]:
-    """Each figure, for each run. A variant's costs read as ratios where stock has them too."""
+    """A column for each figure. A variant's costs are shown as ratios to stock's, if known."""
     rows = []
     for run in runs:
         row = costs(run)
@@ -85,7 +85,6 @@ def title(run: Run) -> str:
 
 
 def table(runs: Sequence[Run]) -> str:
-    """A row for each run."""
     cells = [
         [*label_of(column), *(figure.text if figure else "-" for figure in column)]
         for column in columns(runs).values()

@@ -21,14 +21,14 @@ _CODE = ("forward", "forward_native", "forward_cuda")
 
 
 def check_has_some(model: torch.nn.Module, active: ActivePlugins) -> None:
-    """Refuse a model with nothing to offer before its weights load."""
+    """Fail before the weights load if no norm or activation of the model can be offered."""
     if all(isinstance(layer, str) for *_, layer in _find(model)):
-        hand_over(model, active)  # Counts the reasons.
+        hand_over(model, active)  # Records the reasons, for the error message.
         active.check_each_took_some(*KINDS)
 
 
 def hand_over(model: torch.nn.Module, active: ActivePlugins) -> None:
-    """For a loaded model, since only then is it settled what is fused with a quantized layer."""
+    """Offer the norms and activations. Call after loading, when it is known which are fused."""
     for module, kind, layer in _find(model):
         if isinstance(layer, str):
             active.withhold(kind, layer)
@@ -37,7 +37,7 @@ def hand_over(model: torch.nn.Module, active: ActivePlugins) -> None:
 
 
 def _find(model: torch.nn.Module) -> Iterator[tuple[Any, Kind, NormLayer | GateLayer | str]]:
-    """Each norm and gate, with its description or the reason why it has to stay the host's."""
+    """Each norm and gate, with its description or the reason why it cannot be offered."""
     norms, gates = (tuple(seam.get() for seam in group) for group in (_NORMS, _GATES))
     for name, module in model.named_modules():
         parent, own = model.get_submodule(name.rpartition(".")[0]), type(module).__name__
@@ -82,7 +82,7 @@ def _norm(name: str, norm: Any, parent: Any) -> NormLayer | str:
 
 
 def _fuses_q_and_k(attention: Any) -> bool:
-    """On a GPU, these helpers give the two weights to one kernel, and call neither norm."""
+    """Whether the model uses a fused QK norm, which on a GPU bypasses both norm modules."""
     names = vars(sys.modules[type(attention).__module__])
     return "apply_qk_norm" in names or "apply_qk_norm_rope" in names
 

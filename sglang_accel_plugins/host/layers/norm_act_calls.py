@@ -1,6 +1,6 @@
 """Have one of the host's norms or activations call a plugin's implementation.
 
-The module keeps its class, since the host fuses some layers only if they have exactly that.
+The module keeps its class, since SGLang checks the exact class before some of its fusions.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ class _Call:
 
     def install(self) -> None:
         self.module._forward_method = self.forward
-        # Under torch.compile the host switches to its PyTorch code, unless this answers None.
+        # Under torch.compile the host switches to its PyTorch code, unless this returns None.
         self.module._torch_compile_forward = lambda num_tokens: None
 
 
@@ -29,7 +29,7 @@ class NormCall(_Call):
         x: torch.Tensor,
         residual: torch.Tensor | None = None,
         post_residual_addition: torch.Tensor | None = None,
-        quant_linear: Any = None,  # An offer to fuse, which the host's PyTorch code passes up too.
+        quant_linear: Any = None,  # For fused FP8 quantization. `forward_native` ignores it too.
     ) -> Any:
         weight = self.module.weight
         if residual is None:

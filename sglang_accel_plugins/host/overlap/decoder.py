@@ -1,8 +1,8 @@
-"""Run large prefills on the host's sequence-parallel path, with a plugin's products.
+"""Run large prefills on the host's sequence-parallel path, with a plugin's overlapped GEMMs.
 
-The host would gather the tokens again just before the logits. That is outside a prefill's CUDA
-graph, which may hold more tokens than the batch and so have chosen otherwise, and embedding models
-never get there. So here the decoder itself chooses, and gathers before it returns.
+The decoder decides whether to overlap, and gathers the tokens before it returns. SGLang's own
+gather, just before the logits, does not work: embedding models never reach it, and it is outside
+the prefill's CUDA graph, whose padded token count may have led to a different decision.
 """
 
 import functools
@@ -18,7 +18,7 @@ from sglang_accel_plugins.overlap_types import Overlap, OverlapPlan, ParallelMod
 
 
 def prepare() -> None:
-    """Before the model is built, so that its layer boundaries get a sequence-parallel form."""
+    """Call before the model is built, so that its layers support sequence parallelism."""
     seams.FLAGS.get()().sp.enabled = True
 
 
@@ -26,11 +26,11 @@ class OverlappedDecoder:
     def __init__(self, plugin: str, model: torch.nn.Module) -> None:
         self.plugin, self._name = plugin, type(model).__name__
         self._decoder = structure.find_decoder(plugin, model)
-        self._overlap: Overlap | None = None  # Of the pass under way.
+        self._overlap: Overlap | None = None  # Set during an overlapped forward pass.
         self._tokens = self._gemms = 0
 
     def hand_over(self, active: ActivePlugins) -> None:
-        """For a model whose layers are ready to compute."""
+        """Offer the loaded and warmed-up model to the plugin, and install its plan."""
         engine, self._group = active.engine, seams.PARALLEL.get()().tp_group
         device = next(self._decoder.parameters()).device
         blocks = [
@@ -55,7 +55,7 @@ class OverlappedDecoder:
         with torch.no_grad():
             plan = active.offer(model)
         active.check_each_took_some(ParallelModel)
-        # On the device, so that a CUDA graph counts each time that it is replayed.
+        # On the device, so that replays of a CUDA graph are counted too.
         self._counts = torch.zeros(2, dtype=torch.int64, device=device)
         self._install(plan)
 
@@ -94,7 +94,7 @@ class OverlappedDecoder:
         if self._gemms != len(self._layers) or not isinstance(part, torch.Tensor):
             raise RuntimeError(
                 f"{self._name} does not run as the {self.plugin} plugin expects: "
-                f"{self._gemms} of its {len(self._layers)} products went through it."
+                f"{self._gemms} of its {len(self._layers)} GEMMs went through it."
             )
         self._counts[0] += 1
         self._counts[1] += self._gemms
@@ -102,7 +102,7 @@ class OverlappedDecoder:
         return whole
 
     def _own_part(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        # Here, since an engine that asks for no plugin imports nothing of kernels/.
+        # Imported late, so that an engine without plugins does not import kernels/.
         from sglang_accel_plugins.kernels.layout import pad_rows
 
         assert self._overlap is not None

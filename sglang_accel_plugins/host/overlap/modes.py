@@ -11,8 +11,8 @@ def _is_split(size: int | None) -> bool:
     return (size or 1) > 1
 
 
-# Host settings that move tokens between ranks themselves, or use what lies between the layers,
-# each with the test for being on. Some are in only one version of the host.
+# Settings that move tokens between ranks or read the hidden states between layers, each with a
+# test of whether it is on. Some exist in only one version of SGLang.
 _OTHER_MODES: dict[str, Callable[[Any], bool]] = {
     "pp_size": _is_split,
     "enable_dp_attention": bool,

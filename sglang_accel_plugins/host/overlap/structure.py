@@ -1,4 +1,4 @@
-"""Which models can overlap their communication, and what a plugin learns of them."""
+"""Which models can overlap their communication, and how their layers are described to a plugin."""
 
 import functools
 import inspect
@@ -13,7 +13,7 @@ from sglang_accel_plugins.overlap_types import ParallelLinear
 
 
 def find_decoder(plugin: str, model: torch.nn.Module) -> Any:
-    """The stack of decoder layers, if all that it does between its products is token by token."""
+    """The stack of decoder layers. Raises if its structure does not allow sequence parallelism."""
     decoder = getattr(model, "model", None)
     if fault := next(_faults(model, decoder), None):
         raise AccelError(
@@ -38,16 +38,16 @@ def _faults(model: torch.nn.Module, decoder: Any) -> Iterator[str]:
         yield "it has MoE experts"
     for block in blocks:
         if [_gathers(linear) for _, linear in linears_of(block)] != [True, False, True, False]:
-            yield "a decoder layer has other products than those of one attention and one MLP"
+            yield "a decoder layer has other GEMMs than those of one attention and one MLP"
     if len(linears_of(decoder)) != 4 * len(blocks) or any(
         isinstance(linear, seams.LINEAR.get()) and not name.startswith("model.")
         for name, linear in linears_of(model)
     ):
-        yield "it has products outside its decoder layers"
+        yield "it has GEMMs outside its decoder layers"
 
 
 def _gathers(linear: Any) -> bool | None:
-    """None for a layer that is not split over all ranks, or that communicates by itself."""
+    """True if column-parallel, False if row-parallel, None if unsharded or it communicates."""
     if (
         getattr(getattr(linear, "tp_group", None), "world_size", 1)
         != seams.PARALLEL.get()().tp_size

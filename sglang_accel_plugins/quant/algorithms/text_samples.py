@@ -19,17 +19,17 @@ _CHARACTERS_PER_TOKEN = 10  # Generous: English has about four.
 
 class Passage(NamedTuple):
     origin: str
-    """Where it stands, for errors."""
+    """The file and line, for error messages."""
     content: str | list[dict[str, Any]]
     """Plain text, or chat messages."""
     for_template: Mapping[str, Any] = {}
-    """What else the chat template gets, such as `tools`."""
+    """Further arguments for the chat template, such as `tools`."""
 
 
 def read(path: Path, count: int, length: int) -> list[Passage]:
-    """Enough for `count` samples of `length` tokens, from evenly spaced places in a file.
+    """Evenly spaced passages of a file, enough for `count` samples of `length` tokens.
 
-    The whole file is checked, but only those places are kept in memory.
+    The whole file is validated, but only those passages are kept in memory.
     """
     window = length * _CHARACTERS_PER_TOKEN
     if not (total := sum(len(str(passage.content)) for passage in _passages(path, window))):
@@ -117,7 +117,7 @@ def _is_message(message: object) -> bool:
 
 
 def _as_served(message: dict[str, Any]) -> dict[str, Any]:
-    """As SGLang's chat API hands a message to the template."""
+    """Normalize a message as SGLang's chat API does before it applies the template."""
     for call in _nested(message.get("tool_calls"), list, "tool_calls"):
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict) and "arguments" in function:
@@ -151,20 +151,18 @@ def for_calibration(chat: bool) -> list[Passage]:
             {"role": "user", "content": f"Please explain {name} in Python."},
             {"role": "assistant", "content": topics[name]},
         ]
-        passages.append(
-            Passage("The built-in text", messages if chat and number % 2 else topics[name])
-        )
+        content = messages if chat and number % 2 else topics[name]
+        passages.append(Passage("The built-in text", content))
     return passages
 
 
 def tokenize(
     passages: Sequence[Passage], tokenizer: Any, count: int, length: int
 ) -> list[list[int]]:
-    """At most `count` samples of at most `length` tokens, from all over the texts.
+    """At most `count` samples of at most `length` tokens, spread over the passages.
 
-    A long text gives several. Where there are more texts than samples, short ones are joined. Each
-    sample starts as a request does, since a model's first token is often where its activations are
-    largest.
+    Long passages are split, and short ones are joined if there are too many. Each sample starts
+    with BOS if requests do, since a model's largest activations are often at the first token.
     """
     start = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
     step, pieces = max(length - len(start), 1), []
@@ -182,21 +180,19 @@ def tokenize(
 
 
 def _tokens(passage: Passage, tokenizer: Any, max_chars: int) -> list[int]:
-    content = passage.content
+    origin, content, for_template = passage
     if not isinstance(content, str) and not tokenizer.chat_template:
-        raise AccelError(f"{passage.origin} has chat messages, but the model has no chat template.")
+        raise AccelError(f"{origin} has chat messages, but the model has no chat template.")
     try:
         if not isinstance(content, str):
-            content = tokenizer.apply_chat_template(content, **passage.for_template, tokenize=False)
+            content = tokenizer.apply_chat_template(content, **for_template, tokenize=False)
         return list(tokenizer.encode(content[:max_chars], add_special_tokens=False, verbose=False))
-    except Exception as error:  # A template may raise whatever it likes.
-        raise AccelError(
-            f"{passage.origin} was refused by the model's tokenizer: {error}"
-        ) from None
+    except Exception as error:  # A chat template can raise any exception.
+        raise AccelError(f"{origin} was refused by the model's tokenizer: {error}") from None
 
 
 def _spread(pieces: Sequence[list[int]], count: int, length: int) -> list[list[int]]:
-    """Each sample starts with a piece, and goes on until it is full or meets the next."""
+    """Evenly spaced samples. Each starts at a piece, and ends when full or at the next sample."""
     tokens = [*itertools.chain(*pieces)]
     edges = [*itertools.accumulate(map(len, pieces), initial=0)]
     firsts = {edges[bisect.bisect(edges, n * len(tokens) // count) - 1] for n in range(count)}

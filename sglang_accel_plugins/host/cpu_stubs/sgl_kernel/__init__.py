@@ -1,4 +1,4 @@
-"""Stands in for SGLang's compiled CUDA kernels during a dry run on the CPU.
+"""A stub of SGLang's compiled CUDA kernels during a dry run on the CPU.
 
 SGLang imports the real package before any plugin loads, and that import needs a CUDA driver.
 Here every name imports, and calling one is an error.
