@@ -5,8 +5,16 @@ import io
 import sys
 from collections.abc import Sequence
 
-from sglang_accel_plugins.cli import doctor, generate, inspect, one_batch, quantize, serve, tune
-from sglang_accel_plugins.cli.compare import command as compare
+from sglang_accel_plugins.cli import (
+    compare,
+    doctor,
+    generate,
+    inspect,
+    one_batch,
+    quantize,
+    serve,
+    tune,
+)
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils.versions import installed_version

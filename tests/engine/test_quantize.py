@@ -14,12 +14,8 @@ import transformers
 from safetensors.torch import save_file
 
 from sglang_accel_plugins import cli
-from sglang_accel_plugins.quant.algorithms.text_samples import (
-    SCORING_TEXT,
-    for_calibration,
-    read,
-    tokenize,
-)
+from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
+from sglang_accel_plugins.quant.algorithms.text_samples import for_calibration, read, tokenize
 from tests.support import architectures, fp8, models, reference
 from tests.support.engines import CPU, request
 

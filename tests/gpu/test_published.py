@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
 from sglang_accel_plugins.quant.algorithms import text_samples
 from tests.support import fp8, models, reference, schemes
 from tests.support.engines import ACCEL, GPU, as_flags, request
@@ -41,9 +42,7 @@ def test_scores_and_text(old_host, tmp_path, scheme, dtype):
         assert old_host.accel("quantize", source, folder, "--samples", 32).code == 0
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    prompts = text_samples.tokenize(
-        text_samples.read(text_samples.SCORING_TEXT, 8, 128), tokenizer, 8, 128
-    )
+    prompts = text_samples.tokenize(text_samples.read(SCORING_TEXT, 8, 128), tokenizer, 8, 128)
     question = tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
     command = [*ACCEL, "serve", folder, *flags, *as_flags(GPU | {"dtype": dtype})]
     with old_host.serve([*command, "--enable-metrics"], dry=False) as (send, _):

@@ -9,11 +9,8 @@ import transformers
 
 from sglang_accel_plugins import AccelError, cli
 from sglang_accel_plugins.cli import out_folder
-from sglang_accel_plugins.quant.algorithms.text_samples import (
-    SCORING_TEXT,
-    for_calibration,
-    tokenize,
-)
+from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
+from sglang_accel_plugins.quant.algorithms.text_samples import for_calibration, tokenize
 from sglang_accel_plugins.quant.algorithms.text_samples import read as read_text
 
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.quant.algorithms import text_samples
 
+SCORING_TEXT = Path(__file__).with_name("scoring.txt")
+"""The default text. It must share nothing with a calibration text."""
 SAMPLE_LENGTH = MIN_TOKENS = 256
 TOO_LITTLE = "There is too little text"
 _BATCH_SIZE = 8
@@ -24,7 +26,7 @@ class Scores(NamedTuple):
 
 
 def read_text(file: Path | None, count: int) -> list[text_samples.Passage]:
-    text = text_samples.read(file or text_samples.SCORING_TEXT, count, SAMPLE_LENGTH)
+    text = text_samples.read(file or SCORING_TEXT, count, SAMPLE_LENGTH)
     if all(isinstance(each.content, str) for each in text):  # No token is shorter than a byte.
         _check_enough(sum(len(str(each.content).encode(errors="replace")) for each in text))
     return text

@@ -12,8 +12,6 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils import reading
 
 MAX_FILE_BYTES = 256 << 20
-SCORING_TEXT = Path(__file__).with_name("scoring.txt")
-"""What `compare` scores by default. It must share nothing with a text that is calibrated on."""
 _CHARACTERS_PER_TOKEN = 10  # Generous: English has about four.
 
 
