@@ -40,13 +40,15 @@ def _check_enough(tokens: int) -> None:
         )
 
 
-def score(
-    running: Any, text: Sequence[text_samples.Passage], count: int, max_length: int
-) -> Scores:
-    tokenizer = running.tokenizer_manager.tokenizer
+def tokenize(
+    text: Sequence[text_samples.Passage], tokenizer: Any, count: int, max_length: int
+) -> list[list[int]]:
     samples = text_samples.tokenize(text, tokenizer, count, min(SAMPLE_LENGTH, max_length))
-    samples = [sample for sample in samples if len(sample) > 1]
     _check_enough(sum(len(sample) - 1 for sample in samples))
+    return [sample for sample in samples if len(sample) > 1]
+
+
+def score(running: Any, samples: Sequence[list[int]]) -> Scores:
     scores = Scores([], [], [])
     for first in range(0, len(samples), _BATCH_SIZE):
         answers = running.generate(
@@ -69,15 +71,15 @@ def score(
 
 def summarize(own: Scores, stock: Scores | None) -> dict[str, float]:
     """Compares with `stock` only if both scored the same tokens, as with the same tokenizer."""
-    figures = {"tokens": len(own.tokens), "perplexity": _perplexity(own)}
+    figures = {"tokens": len(own.tokens), "perplexity": perplexity(own)}
     if stock is None or stock.tokens != own.tokens:
         return figures
     pairs = zip(own.likeliest, stock.likeliest, strict=True)
     return figures | {
-        "perplexity_rise": _perplexity(own) / _perplexity(stock) - 1,
+        "perplexity_rise": perplexity(own) / perplexity(stock) - 1,
         "top1_agreement": statistics.fmean(ours == theirs for ours, theirs in pairs),
     }
 
 
-def _perplexity(scores: Scores) -> float:
+def perplexity(scores: Scores) -> float:
     return math.exp(min(-statistics.fmean(scores.logprobs), 700))  # Past that, a float overflows.

@@ -38,9 +38,10 @@ def measure(flags: Sequence[str], workload: Workload, text: Sequence[Passage]) -
             "load_peak_bytes": memory["load_peak_bytes"],
         }
         print("Measuring", flush=True)
-        if info["load_format"] != "dummy" and running.tokenizer_manager.tokenizer is not None:
-            max_length = info["max_req_input_len"] - 2
-            figures["scores"] = accuracy.score(running, text, workload.samples, max_length)
+        tokenizer, max_length = running.tokenizer_manager.tokenizer, info["max_req_input_len"] - 2
+        if info["load_format"] != "dummy" and tokenizer is not None:
+            samples = accuracy.tokenize(text, tokenizer, workload.samples, max_length)
+            figures["scores"] = accuracy.score(running, samples)
         batches = {str(size): _time_batch(running, size, workload) for size in workload.batch_sizes}
         return figures | {"batches": batches}
 
