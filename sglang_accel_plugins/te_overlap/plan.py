@@ -35,16 +35,13 @@ class Plan(OverlapPlan):
         self.used = {overlap for overlap in named.values() if overlap}
         self.backend = "+".join(sorted({overlap.backend for overlap in self.used})) or "none"
         self.layers = sum(map(len, model.blocks)) if self.used else 0
-        details: dict[str, Any] = {
+        self.details: dict[str, Any] = {
             "tokens": {name: c.label if c else "off" for name, c in named.items()},
             "not_used": dict(dropped),
         }
         for overlap in self.used:
             if isinstance(overlap, Userbuffers):
-                details |= {"te_layers": overlap.layers, "te_buffer_bytes": overlap.buffer_bytes}
-        if self.used and model.device.type == "cuda":
-            details["caution"] = f"the {self.backend} backend has not been run on several GPUs"
-        self.details = details
+                self.details.update(te_layers=overlap.layers, te_buffer_bytes=overlap.buffer_bytes)
 
     def choose(self, tokens: int) -> Overlap | None:
         for (first, last), overlap in self._by_span.items():

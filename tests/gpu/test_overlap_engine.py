@@ -51,7 +51,6 @@ def check(host, folder, shared, backend, weights, **settings):
     assert (report["backend"], report["layers"]) == (backend, 8)
     assert report.get("te_layers") == (8 if backend == "te" else None)
     assert counters["te-overlap"]["prefills"] == sum(BATCHES.values())
-    assert f"the {backend} backend has not been run on several GPUs" in outcome.log
 
 
 def save(folder, weights):

@@ -53,7 +53,7 @@ def test_counts_around_a_buffer_of_4096():
     assert Plan(model(), {(2, 4096): te}, None, {}).choose(1) is None
     assert Plan(model(), {(2, 4096): te}, None, {}).choose(4097) is None
     assert plan.details["te_buffer_bytes"] == 2 * 4096 * 128 * 2
-    assert plan.details["caution"] == "the te+torch backend has not been run on several GPUs"
+    assert (plan.backend, plan.details["te_layers"]) == ("te+torch", 4)
 
 
 def test_plan_that_is_off_everywhere_counts_no_layer():
