@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 Report = dict[str, dict[str, Any]]
-_COUNTS = {
-    *("layers", "norms", "activations", "weight_bytes"),
-    *("fp8_prefill", "fused_norms", "fused_activations", "kv_scales", "decoded"),
-}
+
+
+class Count(int):
+    """A number in a plugin's report that adds up over pipeline stages."""
 
 
 def add_shares(report: Report, model_bytes: int) -> Report:
@@ -20,14 +20,16 @@ def add_shares(report: Report, model_bytes: int) -> Report:
 
 
 def join_stages(stages: Sequence[Report]) -> Report:
-    """One report for a model whose layers are spread over pipeline stages."""
+    """One report for all pipeline stages. Counts add up, and other values are the first stage's."""
     joined = {name: dict(entry) for name, entry in stages[0].items()}
-    for stage in stages[1:]:
-        for name, entry in stage.items():
-            for key in entry.keys() & _COUNTS:
-                joined[name][key] += entry[key]
-            for key in ("left_alone", "notes"):
-                joined[name][key] = dict(Counter(joined[name][key]) + Counter(entry[key]))
+    for name, total in joined.items():
+        entries = [stage[name] for stage in stages if name in stage]
+        for key, value in (item for entry in entries for item in entry.items()):
+            if isinstance(value, Count) or key in ("layers", "weight_bytes"):
+                # The sum is a plain int. msgspec, which SGLang uses, refuses subclasses of int.
+                total[key] = sum(entry.get(key, 0) for entry in entries)
+        for key in ("left_alone", "notes"):
+            total[key] = dict(sum((Counter(entry[key]) for entry in entries), Counter[str]()))
     return joined
 
 

@@ -19,6 +19,7 @@ from sglang_accel_plugins import (
     Problem,
     hookimpl,
 )
+from sglang_accel_plugins.core.report import Count
 from sglang_accel_plugins.core.requirements import check_16_bits, device_problems, library_problems
 from sglang_accel_plugins.utils.versions import installed_version
 
@@ -79,4 +80,4 @@ def accel_warm_up(engine: EngineInfo, norms: Sequence[Any], gates: Sequence[Any]
         from sglang_accel_plugins.flashinfer.warm_up import warm_up
 
         warm_up(norms, gates, engine.dtype)
-    return {"norms": len(norms), "activations": len(gates)}
+    return {"norms": Count(len(norms)), "activations": Count(len(gates))}

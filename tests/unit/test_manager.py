@@ -1,5 +1,7 @@
 """Finding and choosing plugins."""
 
+import json
+import pickle
 import subprocess
 import sys
 import uuid
@@ -19,7 +21,7 @@ from sglang_accel_plugins import (
 )
 from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.core.manager import Manager
-from sglang_accel_plugins.core.report import describe, join_stages
+from sglang_accel_plugins.core.report import Count, describe, join_stages
 from sglang_accel_plugins.settings import read_settings
 from tests.support import packages
 
@@ -160,6 +162,20 @@ def test_pipeline_stages_add_up():
         "accel plugin p: backend=b layers=8; 4 with padding; 2 left alone: why"
     ]
     assert stage["p"]["layers"] == 4
+
+
+def test_any_count_adds_up_and_nothing_else_does():
+    def stage(**details):
+        entry = {"layers": 4, "weight_bytes": 10, "left_alone": {}, "notes": {}} | details
+        return pickle.loads(pickle.dumps({"p": entry}))  # As it comes from a rank.
+
+    first = stage(experts=Count(3), shapes=4, weight_share=0.5, packed=True)
+    last = stage(experts=Count(2), heads=Count(1), shapes=5, weight_share=0.7, packed=True)
+    assert json.dumps(join_stages([first, last])["p"]) == (
+        '{"layers": 8, "weight_bytes": 20, "left_alone": {}, "notes": {}, "experts": 5, '
+        '"shapes": 4, "weight_share": 0.5, "packed": true, "heads": 1}'
+    )
+    assert type(join_stages([first])["p"]["experts"]) is int
 
 
 def test_finding_plugins_imports_nothing_heavy():
