@@ -3,45 +3,52 @@
 import json
 import multiprocessing
 import os
-import random
+import resource
 import signal
-import time
-
-import pytest
+from pathlib import Path
 
 from sglang_accel_plugins import cli
 from sglang_accel_plugins.tuning.cache import TuningCache
 from tests.support import fp8
 
 FORK = multiprocessing.get_context("fork")
-PLANS = [{str(rows): kernel * 9 for rows in range(500)} for kernel in "ab"]
+PLANS = [{str(tokens): kernel * 9 for tokens in range(500)} for kernel in "ab"]
 
 
-def test_tuners_that_share_a_cache_and_are_killed(tmp_path, caplog):
-    """A dry run tunes nothing, so these store plans as tuning on a GPU does."""
-    cache, chance = TuningCache(tmp_path, "Some GPU", {}), random.Random(0)
+def test_tuner_killed_in_mid_write_leaves_the_earlier_plan(tmp_path, caplog):
+    cache = TuningCache(tmp_path, "Some GPU", {})
     assert cache.put("shape", PLANS[0])
 
-    def tune(plan):
-        while cache.put("shape", plan):
-            pass
+    def tune():
+        """The OS kills this process once it has written 1,000 bytes of a file."""
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        cache.put("shape", PLANS[1])
 
-    for _ in range(500):
-        tuners = [FORK.Process(target=tune, args=(plan,), daemon=True) for plan in PLANS]
-        for tuner in tuners:
-            tuner.start()
-        time.sleep(0.02 + 0.01 * chance.random())
-        assert cache.get("shape", dict) in PLANS
-        for tuner in tuners:
-            tuner.kill()
-            tuner.join()
-            assert tuner.exitcode == -signal.SIGKILL
-        assert cache.get("shape", dict) in PLANS
-        if len(list(cache.folder.glob(".*"))) >= 3:  # So many have died in mid-write.
-            break
-    else:
-        pytest.fail("no tuner was killed as it wrote")
+    tuner = FORK.Process(target=tune, daemon=True)
+    tuner.start()
+    tuner.join(60)
+    assert tuner.exitcode == -signal.SIGXFSZ
+    assert 1000 in [file.stat().st_size for file in cache.folder.iterdir()]
+    assert cache.get("shape", dict) == PLANS[0]
+    assert cache.put("shape", PLANS[1])
+    assert cache.get("shape", dict) == PLANS[1]
     assert not caplog.text
+
+
+def test_two_tuners_write_one_plan_at_once(tmp_path, monkeypatch):
+    cache, seen = TuningCache(tmp_path, "Some GPU", {}), []
+
+    def replace_after_another_tuner(draft, target):
+        monkeypatch.undo()
+        assert cache.put("shape", PLANS[1])
+        seen.append(cache.get("shape", dict))
+        return draft.replace(target)
+
+    monkeypatch.setattr(Path, "replace", replace_after_another_tuner)
+    assert cache.put("shape", PLANS[0])
+    assert [*seen, cache.get("shape", dict)] == [PLANS[1], PLANS[0]]
 
 
 def quantize(source, out, algorithm, once_written=lambda: None):
