@@ -33,12 +33,15 @@ def serve(host, folder, dtype, variables=None, **settings):
 
 
 def check(label, answers, load, trained):
-    """`load` gives the quantized model, with a kind of product for torchao's tensors."""
-    # transformers' own `float` refuses a model that it has loaded quantized.
-    exact = reference.logprobs(torch.nn.Module.float(load(schemes.emulated)), answers)
+    """`load(gemm)` gives the quantized model, where `gemm` turns a torchao weight into a layer."""
+    exact, weights_only = (
+        # transformers' own `float` refuses a model that it has loaded quantized.
+        reference.logprobs(torch.nn.Module.float(load(gemm)), answers)
+        for gemm in (schemes.emulated, lambda weight: schemes.in_fp32(schemes.values(weight)))
+    )
     theirs = reference.logprobs(load(schemes.own), answers)
     unquantized = reference.logprobs(reference.load(trained, device="cuda"), answers)
-    reference.assert_as_near(label, answers, exact, theirs, unquantized)
+    reference.assert_as_near(label, answers, exact, theirs, unquantized, weights_only)
 
 
 def check_on_load(host, trained, scheme, variables=None, **settings):

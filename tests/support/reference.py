@@ -90,14 +90,28 @@ def assert_matches(answers, model):
     assert_close(engine_logprobs(answers), logprobs(model, answers))
 
 
-def assert_as_near(label, answers, exact, rounded, unquantized):
-    """For 16-bit engines. The yardstick is `rounded`: the same model, in 16 bits elsewhere."""
+def assert_as_near(label, answers, exact, rounded, unquantized, weights_only=None):
+    """Check a 16-bit engine against `exact`, the quantized model's scores in fp32.
+
+    The yardstick is `rounded`: the same model in another 16-bit implementation. Quantized
+    activations amplify 16-bit rounding until unquantized scores are about as near to `exact` as
+    right ones. So the engine must also reproduce the shift that quantizing causes in each score,
+    in which rounding noise averages out. If the engine's activation scales depend on the batch,
+    only the weights' shift is reproducible: pass `weights_only`, with unquantized activations.
+    """
     ours = engine_logprobs(answers)
     error, rounding, quantizing = ((s - exact).abs() for s in (ours, rounded, unquantized))
+    shift = (exact if weights_only is None else weights_only) - unquantized
+    # About 1 for scores that have the whole shift, and 0 for unquantized ones.
+    our_share, their_share = (
+        ((s - unquantized) * shift.sign()).sum() / shift.abs().sum() for s in (ours, rounded)
+    )
     print(
         f"MEAN ERROR {label}: engine {error.mean():.4f}, yardstick {rounding.mean():.4f}, "
-        f"unquantized {quantizing.mean():.4f}"
+        f"unquantized {quantizing.mean():.4f}; "
+        f"share of the shift: engine {our_share:.2f}, yardstick {their_share:.2f}"
     )
+    assert our_share > their_share / 2 > 0.1, "the scores do not show the quantization"
     assert error.mean() < 2 * rounding.mean()
     assert error.max() < 4 * rounding.max()
 
