@@ -4,31 +4,15 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from sglang_accel_plugins.cli import (
-    compare,
-    doctor,
-    generate,
-    inspect,
-    one_batch,
-    quantize,
-    serve,
-    tune,
-)
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.utils.versions import installed_version
 
-COMMANDS = {
-    "doctor": doctor,
-    "generate": generate,
-    "serve": serve,
-    "compare": compare,
-    "tune": tune,
-    "inspect": inspect,
-    "quantize": quantize,
-    "one-batch": one_batch,
-}
+# Each is a module of this package. It has a `main`, and its docstring is the command's help.
+_NAMES = ("doctor", "generate", "serve", "compare", "tune", "inspect", "quantize", "one-batch")
+COMMANDS = {name: import_module(f"{__name__}.{name.replace('-', '_')}") for name in _NAMES}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

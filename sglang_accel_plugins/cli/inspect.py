@@ -86,10 +86,8 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     if not facts["method"]:
         return ["Not quantized. A plugin can quantize its dense linear layers on load.", *limits]
     modules = [f"{name}: {own or 'none'}" for name, own in facts["modules"].items()]
-    why_not, otherwise = (
-        facts["not_served"],
-        "SGLang's own code, if that knows the format" if facts["served_by"] else "nobody",
-    )
+    why_not = facts["not_served"]
+    otherwise = "SGLang's own code, if that knows the format" if facts["served_by"] else "nobody"
     rows = {
         "Method": facts["method"],
         "Producer": facts["producer"],
