@@ -1,6 +1,7 @@
 """Accelerator plugins for an unmodified SGLang. A plugin's author imports these names."""
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
+from sglang_accel_plugins.core.report import Count
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo, Problem, hookimpl
 from sglang_accel_plugins.layer_types import (
@@ -23,6 +24,7 @@ from sglang_accel_plugins.settings import Option, Settings
 __all__ = [
     "AccelError",
     "Checkpoint",
+    "Count",
     "EncodedWeight",
     "EngineInfo",
     "GateImplementation",

@@ -135,7 +135,7 @@ def accel_warm_up(
     norms: Sequence[NormImplementation],
     gates: Sequence[GateImplementation],
 ) -> Mapping[str, Any] | None:
-    """Tune and compile for the plugin's loaded layers. What it returns joins the report."""
+    """Tune and compile for the loaded layers. Returns report keys, with counts as `Count`."""
 
 
 @hookspec

@@ -12,6 +12,7 @@ from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.core import architectures, manager
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.quant.formats.config import quantization_config
 
 _HOST = "sglang"
 _MAX_SHOWN = 6
@@ -65,19 +66,16 @@ def examine(files: ModelFiles) -> dict[str, Any]:
 
 
 def _without_plugin(files: ModelFiles) -> Checkpoint:
-    config = files.read_json("config.json")
-    if config is None:
+    if files.read_json("config.json") is None:
         raise AccelError(
             f"Found neither config.json nor hf_quant_config.json at {files.model}. "
             "Name a model's folder, or an id on the Hugging Face Hub that can be reached from here."
         )
-    places = (config, config.get("text_config"))
-    keys = ("quantization_config", "compression_config")
-    blocks = [place.get(key) for place in places if isinstance(place, dict) for key in keys]
-    block = next(filter(None, blocks), None)
-    if not isinstance(block, dict):
+    if not (
+        block := quantization_config(files) or quantization_config(files, "compression_config")
+    ):
         return Checkpoint("", None)
-    method = str(block.get("quant_method") or "unnamed")
+    method = block.text("quant_method") or "unnamed"
     return Checkpoint(method.lower(), method.upper(), not_served="no plugin knows its format")
 
 

@@ -125,13 +125,17 @@ class Manager:
             self.set_aside(name, f"{hook} raised {explain(error)}")
             return None
 
-    def select(self, settings: Settings, early: bool = False) -> list[Plugin]:
-        """The plugins that these settings turn on. `early` is before the checkpoint is known."""
-        asked = [
+    def asked_for(self, settings: Settings) -> list[Plugin]:
+        """The plugins that these settings name or imply, with no check of the request."""
+        return [
             plugin
             for name, plugin in list(self.plugins.items())
             if name in settings.plugins or self._ask_safely(name, "accel_wanted", settings=settings)
         ]
+
+    def select(self, settings: Settings, early: bool = False) -> list[Plugin]:
+        """The plugins that these settings turn on. `early` is before the checkpoint is known."""
+        asked = self.asked_for(settings)
         self._check_names(settings)
         options = [option for option in self.options if not (early and option.for_checkpoints)]
         self._check_are_used(options, settings, asked)

@@ -33,9 +33,12 @@ class QuantizedMatrix:
 
     def dequantize(self) -> torch.Tensor:
         """In fp32."""
-        groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group
-        values = self.codes.float() * self.scales[:, groups]
-        return values if self.offsets is None else values + self.offsets[:, groups]
+        k, groups = self.codes.shape[1], self.scales.shape[1]
+        values = pad_last(self.codes.float(), groups * self.group).reshape(-1, groups, self.group)
+        values *= self.scales[..., None]
+        if self.offsets is not None:
+            values += self.offsets[..., None]
+        return values.flatten(1)[:, :k]
 
     def cut(
         self, rows: torch.Tensor, first: int, k: int, group: int, device: torch.device

@@ -10,6 +10,7 @@ from typing import Any
 from sglang_accel_plugins import (
     AccelError,
     Checkpoint,
+    Count,
     EngineInfo,
     LeftAlone,
     LinearImplementation,
@@ -97,9 +98,9 @@ def warm_up(
     parts = [part for each in linears for part in getattr(each, "parts", {0: each}).values()]
     details = {
         "scheme": "+".join(sorted({str(part.scheme) for part in parts})) or "none",
-        "fp8_prefill": sum(part.fp8_prefill for part in parts),
-        "fused_norms": sum(part.has_norm for part in parts),
-        "fused_activations": sum(part.has_gate for part in parts),
+        "fp8_prefill": Count(sum(part.fp8_prefill for part in parts)),
+        "fused_norms": Count(sum(part.has_norm for part in parts)),
+        "fused_activations": Count(sum(part.has_gate for part in parts)),
     }
     if engine.device != "cuda":
         return details

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from sglang_accel_plugins.host.seams import TESTED_VERSIONS
-from tests.gpu.test_combinations import ON_ONE_GPU, WITH_WEIGHTS
+from tests.gpu.test_combinations import ON_ONE_GPU
 from tests.support import adapters, engines, models, packages, reference, vision
 from tests.support.engines import CPU, from_disk, request
 from tests.support.setups import SETUPS
@@ -20,7 +20,6 @@ PAGE = (Path(__file__).parents[2] / "docs" / "combining.md").read_text()
 PROMPTS = models.prompts(*range(9, 25))
 GENERATE = ["generate", request(PROMPTS, new_tokens=2)]
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"]}
-ON_A_GPU = {"memory release and resume": WITH_WEIGHTS, "speculative decoding": ON_ONE_GPU}
 
 
 def cells(heading):
@@ -227,10 +226,9 @@ def trial_of(tmp_path_factory):
 def test_feature(trial_of, feature, column, cell):
     trial = trial_of(column)
     if cell == "on a GPU":
-        assert column in ON_A_GPU[feature]
-        if feature in WORKS:  # Its simulation.
-            WORKS[feature](trial)
-    elif cell in ("yes", "simulated"):
+        assert feature == "speculative decoding"
+        assert column in ON_ONE_GPU
+    elif cell == "yes":
         WORKS[feature](trial)
     else:
         keywords, cause = REFUSED[feature]

@@ -35,8 +35,8 @@ def wide(tmp_path_factory):
 
 
 def on_load(folder, scheme, ranks=1):
-    product = functools.partial(schemes.on_cpu, scheme=scheme)
-    return schemes.replace_projections(reference.load(folder), product, ranks)
+    gemm = functools.partial(schemes.on_cpu, scheme=scheme)
+    return schemes.replace_projections(reference.load(folder), gemm, ranks)
 
 
 @pytest.fixture(scope="module")

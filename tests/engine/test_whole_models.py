@@ -36,7 +36,6 @@ DAMAGES = [
     ("fp8", EXCLUDED, poisoned, f"{EXCLUDED} holds NaN"),
     ("fp8", NORM, poisoned, f"{NORM} holds NaN"),
     ("fp8", f"{DOWN}_scale", None, f"has no {DOWN}_scale"),
-    ("fp8", DOWN, torch.Tensor.half, f"has {DOWN}_scale, but that weight is"),
     ("fp8", f"{V_PROJ}.input_scale", None, f"has no {V_PROJ}.input_scale"),
     ("fp8", f"{V_PROJ}.v_scale", None, f"but no {V_PROJ}.v_scale"),
     ("fp8", f"{V_PROJ}.v_scale", torch.zeros_like, f"{V_PROJ}.v_scale is 0.0"),
@@ -160,6 +159,8 @@ def test_updates_that_would_mix_two_models(old_host, pairs, new):
         {
             "16-bit": (first, INT8, [*refused, part]),
             "fp8": (first_fp8, [], [codes, scale, near, far, with_scale]),
+            "random fp8": (first_fp8, ["--load-format", "dummy"], [scale, second_fp8]),
+            "cast": (changed(first_fp8, new(), DOWN, torch.Tensor.half), [], []),
             "second fp8": (second_fp8, [], []),
             "random": (first, [*INT8, "--load-format", "dummy"], [compiled, first]),
         }
@@ -181,6 +182,11 @@ def test_updates_that_would_mix_two_models(old_host, pairs, new):
     assert_refused(found["fp8"], scale_alone, f"in one call with {DOWN}")
     assert differing(together, found["fp8"]) == {DOWN}
     assert torch.equal(together["weights"][DOWN], found["second fp8"]["weights"][DOWN])
+
+    assert f"has {DOWN}_scale, but that weight is" in found["cast"]["error"]
+    scale_alone, whole = found["random fp8"]["updates"]
+    assert_refused(found["random fp8"], scale_alone, f"in one call with {DOWN}")
+    assert torch.equal(whole["weights"][DOWN], found["second fp8"]["weights"][DOWN])
 
     nothing, whole = found["random"]["updates"]
     assert_refused(found["random"], nothing, "no complete weight for model.layers.0")

@@ -17,11 +17,11 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def in_int8(folder, dtype):
-    def product(weight):
+    def gemm(weight):
         matrix = schemes.values(schemes.quantized(weight, "int8wo"))
         return lambda x: x @ matrix.to(x).T
 
-    return schemes.replace_projections(reference.load(folder, dtype=dtype), product)
+    return schemes.replace_projections(reference.load(folder, dtype=dtype), gemm)
 
 
 # For each: its plugin, and the model that the engine should equal, in a 16-bit type.

@@ -77,6 +77,7 @@ def as_fused_experts(weights, layer):
 def state_of(runner):
     from sglang.srt.layers.radix_attention import RadixAttention
 
+    from sglang_accel_plugins.core.report import join_stages
     from sglang_accel_plugins.host.loading.load import Load
 
     return {
@@ -91,7 +92,7 @@ def state_of(runner):
             for name, module in runner.model.named_modules()
             if hasattr(getattr(module, "quant_method", None), "implementation")
         ],
-        "report": Load.finished.report,
+        "report": join_stages([Load.finished.report]),
     }
 
 

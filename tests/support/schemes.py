@@ -56,7 +56,7 @@ def values(weight):
 
 
 def in_fp32(matrix, kind=None, granularity=None):
-    """A product in fp32, whose input torchao's `kind` of tensor rounds first."""
+    """A GEMM in fp32, whose input torchao's `kind` of tensor rounds first."""
 
     def multiply(x):
         x = kind.from_hp(x.contiguous(), granularity=granularity).dequantize() if kind else x
@@ -75,7 +75,7 @@ def emulated(weight):
 
 
 def on_cpu(weight, scheme):
-    """torchao's own product where it has one for a CPU, and else one from its primitives."""
+    """torchao's own GEMM where it has one for a CPU, and else one from its primitives."""
     if scheme in ON_CPU:
         return own(quantized(weight, scheme))
     if scheme.startswith("fp8dq"):
@@ -92,9 +92,9 @@ def on_cpu(weight, scheme):
 
 
 class Ranks(torch.nn.Module):
-    """A linear layer as tensor parallelism cuts it. `product` turns a part into a function."""
+    """A linear layer as tensor parallelism cuts it. `gemm` turns a part into a function."""
 
-    def __init__(self, linear, product, ranks, by_input):
+    def __init__(self, linear, gemm, ranks, by_input):
         super().__init__()
         self.bias, self.by_input, weight = linear.bias, by_input, linear.weight
         if hasattr(self.bias, "qdata"):
@@ -102,33 +102,31 @@ class Ranks(torch.nn.Module):
         step = weight.shape[by_input] // ranks
         cuts = [slice(rank * step, (rank + 1) * step) for rank in range(ranks)]
         parts = [weight[:, cut] if by_input else weight[cut] for cut in cuts]
-        self.products = [product(part) for part in (parts if ranks > 1 else [weight])]
+        self.gemms = [gemm(part) for part in (parts if ranks > 1 else [weight])]
 
     def forward(self, x):
         if self.by_input:
-            parts = x.chunk(len(self.products), -1)
-            out = sum(product(part) for product, part in zip(self.products, parts, strict=True))
+            parts = x.chunk(len(self.gemms), -1)
+            out = sum(gemm(part) for gemm, part in zip(self.gemms, parts, strict=True))
         else:
-            out = torch.cat([product(x) for product in self.products], -1)
+            out = torch.cat([gemm(x) for gemm in self.gemms], -1)
         return out if self.bias is None else out + self.bias
 
 
-def replace_projections(model, product, ranks=1):
-    """`product` gets each rank's part of a weight."""
+def replace_projections(model, gemm, ranks=1):
+    """`gemm` gets each rank's part of a weight."""
     for name, module in list(model.named_modules()):
         if name.endswith("_proj") and isinstance(module, torch.nn.Linear):
             by_input = int(name.endswith(("o_proj", "down_proj")))
-            model.set_submodule(name, Ranks(module, product, ranks, by_input))
+            model.set_submodule(name, Ranks(module, gemm, ranks, by_input))
     return model
 
 
-def load_saved(folder, product=emulated, ranks=1, **place):
+def load_saved(folder, gemm=emulated, ranks=1, **place):
     """A torchao checkpoint as transformers loads it."""
 
     def of_part(weight):
-        return (
-            own(weight) if type(weight) in (torch.Tensor, torch.nn.Parameter) else product(weight)
-        )
+        return own(weight) if type(weight) in (torch.Tensor, torch.nn.Parameter) else gemm(weight)
 
     return replace_projections(reference.load(folder, **place), of_part, ranks)
 

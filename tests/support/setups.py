@@ -7,8 +7,8 @@ from tests.support import fp8, models, reference, schemes
 
 
 def _int8(model, ranks):
-    product = functools.partial(schemes.on_cpu, scheme="int8wo")
-    return schemes.replace_projections(model, product, ranks)
+    gemm = functools.partial(schemes.on_cpu, scheme="int8wo")
+    return schemes.replace_projections(model, gemm, ranks)
 
 
 @dataclass(frozen=True)

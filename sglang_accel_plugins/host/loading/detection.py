@@ -85,7 +85,7 @@ def _to_serve(
         raise AccelError(
             f"Cannot serve this {checkpoint.method} checkpoint: {checkpoint.not_served}."
         )
-    plugins = manager.installed().select(settings, early=True)
+    plugins = manager.installed().asked_for(settings)
     has_plugin = any(plugin.implements("accel_stored_linear") for plugin in plugins)
     return checkpoint if has_plugin and not checkpoint.not_served else None
 

@@ -12,7 +12,7 @@ import torch
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host.loading.kv_scales import KvScales, is_kv_scale
 from sglang_accel_plugins.host.loading.loader import WeightLoader
-from sglang_accel_plugins.host.loading.origins import Origin
+from sglang_accel_plugins.host.loading.origins import Origin, origin_of
 from sglang_accel_plugins.host.loading.writes import Writes
 from sglang_accel_plugins.layer_types import StoredLinear
 
@@ -29,16 +29,18 @@ class Fp8Scales:
         self._scales: dict[str, torch.Tensor] = {}
         self._codes: set[str] = set()
         self._held: set[str] = set()
-        """The checkpoint's FP8 weights that plugins hold."""
+        """The checkpoint's weights that are known to go to a plugin's layer."""
         self._destinations: dict[str, str] = {}
-        for module, loader in loaders.items():
-            # The model's loader looks for a place for each scale.
-            for name in (
-                self._names if isinstance(module.quant_method.implementation, StoredLinear) else ()
-            ):
-                nothing = torch.empty(0, device=loader.layer.device)
-                setattr(module, name, scale := torch.nn.Parameter(nothing, requires_grad=False))
-                vars(scale)["weight_loader"] = lambda *_, **__: None
+        for module in loaders:
+            if isinstance(module.quant_method.implementation, StoredLinear):
+                for name in self._names:  # The model's loader looks for a place for each scale.
+                    nothing = module.weight.new_empty(0, dtype=torch.float32)
+                    setattr(module, name, place := torch.nn.Parameter(nothing, False))
+                    vars(place)["weight_loader"] = self._note_scale
+
+    def _note_scale(self, place: Any, scale: torch.Tensor, *rest: Any, **keywords: Any) -> None:
+        for name in origin.stored if (origin := origin_of(scale)) else ():
+            self._held.add(f"{name.rpartition('.')[0]}.weight")
 
     def collect(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
@@ -74,19 +76,18 @@ class Fp8Scales:
     def _check_held(
         self, arrived: Mapping[str, torch.dtype | None], scales: Mapping[str, Any], whole: bool
     ) -> None:
-        for name, dtype in arrived.items():
-            if dtype == FP8:
-                self._held.add(name)
-            elif dtype and f"{name}_scale" in scales:
+        self._held |= arrived.keys()
+        for name in sorted(self._held):
+            dtype = arrived.get(name)
+            if dtype not in (None, FP8) and f"{name}_scale" in scales:
                 raise AccelError(
                     f"The checkpoint has {name}_scale, but that weight is {dtype}. It may have "
                     "been cast from FP8 without its scale."
                 )
-        for name in sorted(self._held):
             for scale in (name.removesuffix("weight") + own for own in self._names):
-                if whole and name in arrived and scale not in scales:
+                if whole and dtype == FP8 and scale not in scales:
                     raise AccelError(f"The checkpoint has no {scale}, which its FP8 weight needs.")
-                if scale in scales and name not in arrived:
+                if not whole and scale in scales and name not in arrived:
                     raise AccelError(f"An update has to bring {scale} in one call with {name}.")
 
 

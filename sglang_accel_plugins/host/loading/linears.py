@@ -23,15 +23,12 @@ class Linears:
         self._model, self._active, self._as_fp8 = model, active, as_fp8
         self.loaders: dict[Any, WeightLoader] = {}
         """By module."""
-        is_silent = seams.PARALLEL.get()().tp_rank != 0
-        self._progress: tqdm[Any] = tqdm(desc="Converting layers", disable=is_silent, delay=1)
         for name, module in model.named_modules():
             method = getattr(module, "quant_method", None)
             if isinstance(method, PluginMethod):
                 self._attach(name, module, method)
             elif active.serves_checkpoint and (reason := self._why_left(name, module, method)):
                 active.leave_stored(reason)
-        self._progress.total = len(self.loaders)
         # Some models build their layers twice, and drop the first.
         active.keep_linears([module.quant_method.implementation for module in self.loaders])
         for reason in linear.other_weights(model):
@@ -39,6 +36,8 @@ class Linears:
             if active.serves_checkpoint and not as_fp8:
                 active.leave_stored(reason)
         active.check_each_took_some(LinearLayer)
+        is_silent = seams.PARALLEL.get()().tp_rank != 0
+        self._progress = tqdm(desc="Converting layers", total=len(self.loaders), disable=is_silent)
 
     def _why_left(self, name: str, module: Any, method: Any) -> str | None:
         """Why the plugin that serves the checkpoint does not get a module, if that counts."""
@@ -64,7 +63,7 @@ class Linears:
                 method.hand_back(module)
                 return active.withhold(LinearLayer, reason)
         parts = (module.weight, layer, method.implementation, method.unquantized)
-        self.loaders[module] = WeightLoader(*parts, self._progress.update)
+        self.loaders[module] = WeightLoader(*parts, lambda: self._progress.update())
         if linear.ignores_own_keys_and_values(self._model, name):
             self.loaders[module].use_only(layer.shards[0])
 

@@ -10,7 +10,7 @@ import torch
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.core.active_plugins import ActivePlugins
-from sglang_accel_plugins.core.report import Report, add_shares, describe
+from sglang_accel_plugins.core.report import Count, Report, add_shares, describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import flags, memory, preflight, seams
 from sglang_accel_plugins.host.layers import fusion, linear, norm_act
@@ -99,7 +99,7 @@ class Load:
                 min(decoded),
                 self.active.serves_checkpoint,
             )
-        return {"decoded": len(decoded)} if self.is_encoded else {}
+        return {"decoded": Count(len(decoded))} if self.is_encoded else {}
 
     def _may_fuse(self, resolved: Any) -> bool:
         """Not if another plugin wants norms or activations, or if LoRA or overlap reads them.
@@ -114,8 +114,8 @@ class Load:
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
         if self.weights and self.weights.fp8 and (name := self.active.serves_checkpoint):
-            cache = {"kv_cache": str(dtype).removeprefix("torch.")}
-            self.report[name] |= cache | {"kv_scales": self.weights.fp8.of_kv_cache.fit_to(dtype)}
+            self.report[name]["kv_cache"] = str(dtype).removeprefix("torch.")
+            self.report[name]["kv_scales"] = Count(self.weights.fp8.of_kv_cache.fit_to(dtype))
         for line in describe(self.report):
             logger.info(line)
 

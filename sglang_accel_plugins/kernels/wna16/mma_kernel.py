@@ -93,13 +93,13 @@ def _input_operand(tile: gl.shared_memory_descriptor, BITS: gl.constexpr) -> gl.
     """Read the activations as [K, M], with K in the order of `_weight_operand`."""
     pairs: gl.constexpr = 16 // BITS
     rows: gl.constexpr = tile.shape[0]
-    depth: gl.constexpr = tile.shape[1]
+    block_k: gl.constexpr = tile.shape[1]
     # Every warp needs the whole tile: a leading axis of one, which they all share.
     layout: gl.constexpr = gl.BlockedLayout(
         [1, 1, 2 * pairs], [1, 8, 4], [gl.num_warps(), 1, 1], [2, 1, 0]
     )
-    x = tile.load(gl.SliceLayout(0, layout)).reshape(rows, depth // (8 * pairs), 4, 2, pairs)
-    return x.permute(1, 4, 2, 3, 0).reshape(depth, rows)
+    x = tile.load(gl.SliceLayout(0, layout)).reshape(rows, block_k // (8 * pairs), 4, 2, pairs)
+    return x.permute(1, 4, 2, 3, 0).reshape(block_k, rows)
 
 
 @gluon.jit(do_not_specialize=["M", "steps", "has_bias"])

@@ -33,8 +33,8 @@ class Section:
         return Section(self._file, content) if content else None
 
 
-def quantization_config(files: ModelFiles) -> Section | None:
+def quantization_config(files: ModelFiles, key: str = "quantization_config") -> Section | None:
     """A multimodal model may keep it in its `text_config`."""
     config = Section(files.label("config.json"), files.read_json("config.json") or {})
     language = config.section("text_config") or config
-    return config.section("quantization_config") or language.section("quantization_config")
+    return config.section(key) or language.section(key)
