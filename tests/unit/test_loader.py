@@ -91,7 +91,8 @@ class SecondRank:
 
         layer = LinearLayer("mlp.gate_up_proj", 8, (2, 2), torch.float32, CPU)
         self.algorithm, self.weight, self.unquantized = algorithm, empty_weight(write_half), {}
-        self.linear = CheckpointLinear(layer, None)
+        self.linear = CheckpointLinear(layer, lambda _: modelopt.scheme_of(checkpoint(algorithm)))
+        self.allocated = dict(self.linear.parts)
         self.loader = WeightLoader(self.weight, layer, self.linear, self.unquantized)
         self.load(tensors, **how)
         self.loader.is_serving = True
@@ -120,6 +121,7 @@ def test_codes_are_kept_and_each_shard_has_its_scale(order):
     rank = SecondRank(dict(order(WHOLE.items())))
     assert torch.equal(rank.part.weight.codes.float(), CODES[2:].float().repeat(2, 1))
     assert (rank.scales(), rank.linear.note) == ([1, 2], None)
+    assert rank.allocated == {0: rank.part}, "a loader's thread must not have to allocate"
 
 
 def picking(axis, order):
@@ -172,6 +174,7 @@ def test_an_update_cannot_change_which_shards_are_fp8():
     mixed = WHOLE | {(0, "weight"): CODES.half(), (0, "weight_scale"): None}
     rank = SecondRank(mixed)
     assert (list(rank.linear.parts), list(rank.unquantized)) == ([2], [0])
+    assert rank.linear.stored_bytes == rank.part.stored_bytes
     for served, update in ((rank, WHOLE), (SecondRank(WHOLE), mixed)):
         with pytest.raises(AccelError, match="cannot change which layers are in FP8"):
             served.load(update, trial=True)

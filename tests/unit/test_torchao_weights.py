@@ -141,7 +141,10 @@ def test_pickles_are_not_opened():
         list(read_tensors(["pytorch_model.bin"], iter(pytest.fail, None)))
 
 
-def layer_of(inputs, *shards, name="mlp.gate_up_proj", checkpoint=None):
+WRONG_CONFIG = Checkpoint("torchao", "FP8DQ-PER_ROW")  # The tensors decide.
+
+
+def layer_of(inputs, *shards, name="mlp.gate_up_proj", checkpoint=WRONG_CONFIG):
     layer = LinearLayer(name, inputs, shards, torch.float32, WEIGHT.device)
     return CheckpointLinear(layer, lambda shard: scheme_for(checkpoint, shard))
 

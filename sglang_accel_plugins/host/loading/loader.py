@@ -36,6 +36,10 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 _ONE_AT_A_TIME = threading.RLock()  # Some loaders use threads, and each call needs much memory.
 
 
+def _are_codes(tensor: torch.Tensor) -> bool:
+    return tensor.itemsize < 2 or not tensor.is_floating_point()
+
+
 class WeightLoader:
     """Becomes the `weight_loader` of a layer's empty `weight`."""
 
@@ -58,7 +62,9 @@ class WeightLoader:
         """Once it is, what comes is an update."""
         self.got_codes = False
         self.arrived: dict[str, torch.dtype | None] = {}
-        """The checkpoint's tensors in this load, and the type that each came in, if unmixed."""
+        """The checkpoint's tensors in this load, each with its type on arrival. That is None where
+        the model's loader has computed 16-bit values from several, and so may have applied a scale.
+        """
         self.host_loader, weight.weight_loader = weight.weight_loader, self._load
 
     @contextlib.contextmanager
@@ -115,32 +121,29 @@ class WeightLoader:
 
         with _ONE_AT_A_TIME, _disable_current_modes():  # `Writes` need not watch this.
             origin, was_whole = origin_of(loaded), self._is_whole()
-            are_codes = loaded.itemsize < 2 or not loaded.is_floating_point()
-            is_encoded = origin and all(stored.encoded for stored in origin.stored.values())
-            may_stay_encoded = is_encoded and (are_codes or isinstance(loaded, EncodedTensor))
-            if not (origin and may_stay_encoded and self._take_encoded(origin, loaded, write)):
-                if are_codes:
-                    raise self._refusal(origin, loaded.dtype, bool(is_encoded))
-                matrix = write(loaded, self._blank() if self._partial is None else self._partial)
-                if not self._take_shards(matrix, origin):  # NaN can look like a blank.
-                    check_finite(self.layer.name, loaded, origin)
+            if not (origin and self._take_encoded(origin, loaded, write)):
+                self._take_plain(origin, loaded, write)
             names = list(origin.stored if origin else ())
-            self.arrived |= dict.fromkeys(
-                names, loaded.dtype if are_codes or not names[1:] else None
-            )
+            is_mixed = len(names) > 1 and not _are_codes(loaded)
+            self.arrived |= dict.fromkeys(names, None if is_mixed else loaded.dtype)
             if self._is_stored and not self._is_trial and (self.is_serving or self._is_whole()):
                 self._implementation.complete()
             if self._is_whole() and not (was_whole or self._is_trial):
                 self._on_loaded()
 
-    def _refusal(self, origin: Origin | None, dtype: torch.dtype, is_encoded: bool) -> AccelError:
-        if not self._is_stored:
-            cause = "so it is already quantized. Use the 16-bit checkpoint"
-        elif is_encoded:
-            cause = "but an update cannot change which layers are in FP8"
-        else:
-            cause = "which is not the format that its config names"
-        return AccelError(f"The checkpoint holds {origin or self.layer.name} as {dtype}, {cause}.")
+    def _take_plain(self, origin: Origin | None, loaded: torch.Tensor, write: Write) -> None:
+        if _are_codes(loaded):
+            if not self._is_stored:
+                cause = "so it is already quantized. Use the 16-bit checkpoint"
+            elif origin and origin.is_encoded:
+                cause = "but an update cannot change which layers are in FP8"
+            else:
+                cause = "which is not the format that its config names"
+            name = origin or self.layer.name
+            raise AccelError(f"The checkpoint holds {name} as {loaded.dtype}, {cause}.")
+        matrix = write(loaded, self._blank() if self._partial is None else self._partial)
+        if not self._take_shards(matrix, origin):  # NaN can look like a blank.
+            check_finite(self.layer.name, loaded, origin)
 
     @contextlib.contextmanager
     def _target(self) -> Iterator[Any]:
@@ -151,8 +154,9 @@ class WeightLoader:
             target.complete()
 
     def _take_encoded(self, origin: Origin, loaded: torch.Tensor, write: Write) -> bool:
-        """Returns False if the weight belongs where this layer needs 16-bit values."""
-        if not self._is_stored:
+        """Returns False if the tensor has been decoded, or has to be."""
+        is_intact = _are_codes(loaded) or isinstance(loaded, EncodedTensor)
+        if not (self._is_stored and origin.is_encoded and is_intact):
             return False
         rows, first_column = self._locate(loaded, write)
         outputs = (rows[: self._needed] >= 0).nonzero()[:, 0]
@@ -163,9 +167,8 @@ class WeightLoader:
                 (n, k), _, weight = origin.stored[name]
                 own = stored_rows[rows[outputs]]
                 place = (outputs[own >= 0], own[own >= 0], first_column)
-                target.load_encoded(
-                    StoredMatrix(name.removesuffix(".weight"), (n, k), *place), weight
-                )
+                matrix = StoredMatrix(name.removesuffix(".weight"), (n, k), *place)
+                target.load_encoded(matrix, weight)
         self.got_codes |= len(outputs) > 0  # A rank may hold nothing but padding.
         self._missing &= rows == -2
         return True

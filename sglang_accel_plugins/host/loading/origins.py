@@ -33,6 +33,10 @@ class Origin:
     def __str__(self) -> str:
         return " and ".join(self.stored)
 
+    @property
+    def is_encoded(self) -> bool:
+        return all(stored.encoded is not None for stored in self.stored.values())
+
     def rows(self) -> Iterator[tuple[str, torch.Tensor]]:
         """For each stored matrix, the row of it that each row of the value is, or -1."""
         heights = {name: stored.shape[0] for name, stored in self.stored.items()}

@@ -49,4 +49,4 @@ class Format:
     read: Callable[[Checkpoint, Sequence[str], Tensors], Weights]
     """Given the files and their tensors, it joins those of each quantized matrix."""
     scheme_for: Callable[[Checkpoint, str], Scheme | None]
-    """By a module's name, for `--load-format dummy`. Real weights say what they are."""
+    """By a module's name, as far as the config tells. Real weights overrule it."""

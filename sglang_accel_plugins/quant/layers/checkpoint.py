@@ -1,5 +1,6 @@
 """A linear layer with a checkpoint's codes as they are, in any format."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -32,15 +33,20 @@ class CheckpointLinear(StoredLinear):
         scheme_for: Callable[[str], Scheme | None],
         fp8_prefill: bool = False,
     ) -> None:
-        """`scheme_for` gets a shard's name, and serves only for random weights."""
+        """`scheme_for` gives a shard's scheme by its name, as far as the config tells."""
         self._layer, self._scheme_for, self._fp8_prefill = layer, scheme_for, fp8_prefill
         self._shards = list(itertools.pairwise(itertools.accumulate(layer.shards, initial=0)))
         self.parts: dict[int, QuantizedLinear] = {}
         """By their first outputs."""
         self._whole: QuantizedLinear | None = None
         """The part that has all outputs, if one does."""
+        self._schemes: Sequence[Scheme | None] = ()
+        self._is_loaded = False
         self._waiting: list[tuple[int, torch.Tensor, int, SavedWeight]] = []
         """For each run of outputs: its start, and its rows and first column in a weight."""
+        # Allocate now, since --enable-memory-saver misses what a loader's threads allocate.
+        with contextlib.suppress(AccelError):  # Real weights do not depend on the config.
+            self._make_parts([scheme_for(name) for name in layer.shard_names])
 
     def load_encoded(self, matrix: StoredMatrix, weight: EncodedWeight) -> None:
         assert isinstance(weight, SavedWeight)
@@ -51,7 +57,8 @@ class CheckpointLinear(StoredLinear):
 
     def complete(self) -> None:
         waiting, self._waiting = self._waiting, []
-        if not self.parts:
+        if not self._is_loaded:
+            self._is_loaded = True
             spans = [(start, start + len(rows), w.scheme) for start, rows, _, w in waiting]
             self._make_parts(
                 [
@@ -70,10 +77,14 @@ class CheckpointLinear(StoredLinear):
         self._make_parts([self._scheme_for(name) for name in self._layer.shard_names])
         for part in self.parts.values():
             part.fill_at_random()
+        self._is_loaded = True
         self.complete()
 
     def _make_parts(self, schemes: Sequence[Scheme | None]) -> None:
         """`schemes` has each shard's, or None where it is not quantized."""
+        if schemes == self._schemes:
+            return
+        self._schemes, self.parts, self._whole = schemes, {}, None
         shards = [(*edges, s) for edges, s in zip(self._shards, schemes, strict=True)]
         filled = [shard for shard in shards if shard[0] < shard[1]]
         for scheme, neighbours in itertools.groupby(filled, lambda shard: shard[2]):
@@ -82,11 +93,12 @@ class CheckpointLinear(StoredLinear):
                 sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
                 part = new_linear(replace(self._layer, shards=sizes), scheme, self._fp8_prefill)
                 self.parts[starts[0]], self.backend = part, part.backend
-                self.mixes_rows |= part.mixes_rows
-                self.stored_bytes += part.stored_bytes
-                self.bytes_in_dtype += part.bytes_in_dtype
-                self.scratch_bytes = max(self.scratch_bytes, part.scratch_bytes)
                 self._whole = part if sum(sizes) == self._layer.outputs else None
+        parts = self.parts.values()
+        self.mixes_rows = any(part.mixes_rows for part in parts)
+        self.stored_bytes = sum(part.stored_bytes for part in parts)
+        self.bytes_in_dtype = sum(part.bytes_in_dtype for part in parts)
+        self.scratch_bytes = max((part.scratch_bytes for part in parts), default=0)
 
     def _part_at(self, output: int) -> tuple[QuantizedLinear, int]:
         """The part that holds an output, and the output's place in it."""
