@@ -11,7 +11,7 @@ from typing import Any
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.core import architectures, manager
-from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.errors import AccelError, abbreviated
 from sglang_accel_plugins.quant.formats.config import quantization_config
 
 _HOST = "sglang"
@@ -92,14 +92,9 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         "Algorithm": facts["algorithm"] or ("unknown" if facts["needs_plugin"] else "none"),
         "Group size": facts["group_size"],
         "KV cache": facts["kv_cache"] or "not quantized",
-        "Modules": _abbreviated(modules),
-        "Excluded": _abbreviated(facts["excluded"]),
+        "Modules": abbreviated(modules, _MAX_SHOWN),
+        "Excluded": abbreviated(facts["excluded"], _MAX_SHOWN),
         "Served by": f"{otherwise}: {why_not}" if why_not else f"{facts['served_by']} plugin",
     }
     lines = [f"{label + ':':12}{value}" for label, value in rows.items() if value]
     return lines + limits + [f"Warning: {sentence}" for sentence in facts["disagreements"]]
-
-
-def _abbreviated(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MAX_SHOWN} more" if len(items) > _MAX_SHOWN else ""
-    return ", ".join(items[:_MAX_SHOWN]) + more

@@ -25,6 +25,11 @@ _READ_BY_MODEL = {
 }
 
 
+def parent_of(name: str) -> str:
+    """The name of the module that holds a module or a tensor."""
+    return name.rpartition(".")[0]
+
+
 def _kind_to_leave(linear: torch.nn.Module, name: str) -> str | None:
     for kind, pattern in _BY_NAME.items():
         if pattern.search(name):

@@ -9,6 +9,7 @@ import torch
 from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers import fusion
+from sglang_accel_plugins.host.layers.linear import parent_of
 from sglang_accel_plugins.host.layers.norm_act_calls import GateCall, NormCall
 from sglang_accel_plugins.layer_types import GateLayer, NormLayer
 
@@ -40,7 +41,7 @@ def _find(model: torch.nn.Module) -> Iterator[tuple[Any, Kind, NormLayer | GateL
     """Each norm and gate, with its description or the reason why it cannot be offered."""
     norms, gates = (tuple(seam.get() for seam in group) for group in (_NORMS, _GATES))
     for name, module in model.named_modules():
-        parent, own = model.get_submodule(name.rpartition(".")[0]), type(module).__name__
+        parent, own = model.get_submodule(parent_of(name)), type(module).__name__
         if isinstance(module, norms) or "RMSNorm" in own:
             yield module, NormLayer, _obstacle(module, norms) or _norm(name, module, parent)
         elif isinstance(module, gates) or own.endswith("AndMul"):

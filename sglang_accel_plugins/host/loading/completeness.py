@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.core import architectures
-from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.errors import AccelError, abbreviated
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers import linear
 from sglang_accel_plugins.host.loading.writes import Writes
@@ -38,7 +38,7 @@ class Completeness:
         self._architecture = model_config.hf_config.architectures[0]
         self._is_tested = self._architecture in architectures.TESTED
         self._owners: dict[str, Any] = {
-            name: model.get_submodule(_parent(name))
+            name: model.get_submodule(linear.parent_of(name))
             for name, _ in itertools.chain(model.named_parameters(), model.named_buffers())
         }
         self._stored: set[str] = set()
@@ -50,11 +50,10 @@ class Completeness:
         self._stored |= {_in_any_layer(name) for name, own in tensors if writes.has_reached(own)}
         missing = [*self._missing_parameters(writes), *self._missing_buffers(writes)]
         if missing:
-            more = f" and {len(missing) - _SHOWN} more" * (len(missing) > _SHOWN)
             fix = "Check that it is whole and fits the model."
             if all(linear.ENCODERS.search(name) for name in missing):
                 fix += f" To serve text alone, add: {_TEXT_ALONE}"
-            raise AccelError(f"The checkpoint has no {', '.join(missing[:_SHOWN])}{more}. {fix}")
+            raise AccelError(f"The checkpoint has no {abbreviated(missing, _SHOWN)}. {fix}")
 
     def tie_head(self, writes: Writes, whole: bool) -> None:
         """Some of SGLang's models build a head of their own, though the config ties it."""
@@ -94,7 +93,10 @@ class Completeness:
             return False
         if isinstance(self._owners[name], seams.HEAD.get()) and not self._config.is_generation:
             return False
-        if linear.ignores_own_keys_and_values(self._model, _parent(name)) and "norm" in name:
+        if (
+            linear.ignores_own_keys_and_values(self._model, linear.parent_of(name))
+            and "norm" in name
+        ):
             return False
         if linear.ENCODERS.search(name):
             # With --language-only, another server runs the encoder.
@@ -114,7 +116,7 @@ class Completeness:
                 return True
         if name.endswith(".bias") and isinstance(self._owners[name], seams.LINEAR.get()):
             # SGLang may give a block biases of zero where the model has none.
-            block = _in_any_layer(_parent(_parent(name)) + ".")
+            block = _in_any_layer(linear.parent_of(linear.parent_of(name)) + ".")
             has_others = any(n.startswith(block) and n.endswith(".bias") for n in self._stored)
             switched_off = getattr(self._config.hf_text_config, "attention_bias", True) is False
             if not has_others and (in_encoder or switched_off):
@@ -146,7 +148,7 @@ class Completeness:
         if len(sizes) > 1 and weight.shape[:1] == (sum(sizes),) and weight.is_contiguous():
             names = shard_names(layer, len(sizes))
             # Whisper, and the encoders that are built like it, have no bias on their keys.
-            spare = None if self._is_tested else f"{_parent(layer)}.k_proj.bias"
+            spare = None if self._is_tested else f"{linear.parent_of(layer)}.k_proj.bias"
             labels = [
                 f"{shard}.{own} (shard {n} of {name})" if size and f"{shard}.{own}" != spare else ""
                 for n, (shard, size) in enumerate(zip(names, sizes, strict=True))
@@ -156,10 +158,6 @@ class Completeness:
             rows = itertools.accumulate(sizes, initial=0)
             return labels, [row * weight[0].numel() for row in rows]
         return [name], [0, weight.numel()]
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def _in_any_layer(name: str) -> str:

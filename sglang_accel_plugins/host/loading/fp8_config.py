@@ -73,9 +73,8 @@ class SharedConfig(ModelOptFp8Config):  # type: ignore[misc]
         except ValueError:
             if not is_linear or kept:
                 raise
-            return PluginMethod(
-                prefix, fp8_config=self
-            )  # The exclusions name only some of its shards.
+            # The exclusions name only some of its shards.
+            return PluginMethod(prefix, fp8_config=self)
         if method is None or type(method) is seams.PLAIN_METHOD.get():
             return method
         if is_linear and not kept:

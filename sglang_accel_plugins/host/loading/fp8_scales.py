@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.host.layers.linear import parent_of
 from sglang_accel_plugins.host.loading.kv_scales import KvScales, is_kv_scale
 from sglang_accel_plugins.host.loading.loader import WeightLoader
 from sglang_accel_plugins.host.loading.origins import Origin, origin_of
@@ -40,7 +41,7 @@ class Fp8Scales:
 
     def _note_scale(self, place: Any, scale: torch.Tensor, *rest: Any, **keywords: Any) -> None:
         for name in origin.stored if (origin := origin_of(scale)) else ():
-            self._held.add(f"{name.rpartition('.')[0]}.weight")
+            self._held.add(f"{parent_of(name)}.weight")
 
     def collect(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
@@ -69,7 +70,7 @@ class Fp8Scales:
                 )
         self._check_held(arrived, scales, whole)
         for name, origin in () if trial else writes.joined.items():
-            _share_scale(self._model.get_submodule(name.rpartition(".")[0]), origin, scales)
+            _share_scale(self._model.get_submodule(parent_of(name)), origin, scales)
         self._destinations |= placed
         self.of_kv_cache.take(scales, self._destinations, whole, trial)
 

@@ -10,6 +10,7 @@ import torch
 
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.host.layers.linear import parent_of
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class KvScales:
         firsts = {layer.layer_id: name for name, layer in reversed(self._layers.items())}
         self._writers = {
             name: firsts[layer.layer_id]
-            if getattr(model.get_submodule(_parent(name)), "is_kv_shared_layer", False)
+            if getattr(model.get_submodule(parent_of(name)), "is_kv_shared_layer", False)
             else name
             for name, layer in self._layers.items()
         }
@@ -64,7 +65,7 @@ class KvScales:
         for writer in self._writers.values() if whole and scales else ():
             for kind in "kv":
                 if (writer, kind) not in scales:
-                    name = f"{_parent(writer)}.{kind}_proj.{kind}_scale"
+                    name = f"{parent_of(writer)}.{kind}_proj.{kind}_scale"
                     raise AccelError(f"The checkpoint has other KV-cache scales, but no {name}.")
         if self._applies is None and not trial:
             self._scales = scales
@@ -96,16 +97,16 @@ class KvScales:
         """Scales beside weights that the model ignores, as on another pipeline stage, are too."""
         beneath = defaultdict(list)
         for writer in set(self._writers.values()):
-            beneath[_parent(writer)].append(writer)
-            beneath[_parent(_parent(writer))].append(writer)
+            beneath[parent_of(writer)].append(writer)
+            beneath[parent_of(parent_of(writer))].append(writer)
         beside = {
-            _parent(_parent(source)): writers[0]
+            parent_of(parent_of(source)): writers[0]
             for source, destination in destinations.items()
-            if len(writers := beneath[_parent(_parent(destination))]) == 1
+            if len(writers := beneath[parent_of(parent_of(destination))]) == 1
         }
         scales = {}
         for name in filter(is_kv_scale, tensors):
-            if owner := beside.get(_parent(name)) or beside.get(_parent(_parent(name))):
+            if owner := beside.get(parent_of(name)) or beside.get(parent_of(parent_of(name))):
                 for kind in _KINDS[name.rpartition(".")[2]]:
                     scales[owner, kind] = _checked(name, tensors[name])
         return scales
@@ -116,7 +117,7 @@ class KvScales:
             used = self._scales.get((writer, kind), 1.0)
             if not _HEADROOM[0] <= scale / used <= _HEADROOM[1]:
                 raise AccelError(
-                    f"The update has a {kind}_scale of {scale:.3g} for {_parent(writer)}, where "
+                    f"The update has a {kind}_scale of {scale:.3g} for {parent_of(writer)}, where "
                     f"the FP8 cache keeps {used:.3g}. Start an engine on the new checkpoint."
                 )
 
@@ -133,7 +134,3 @@ def _checked(name: str, scale: torch.Tensor) -> float:
         found = float(scale) if scale.numel() == 1 else f"of shape {tuple(scale.shape)}"
         raise AccelError(f"{name} is {found}, but has to be one finite number above zero.")
     return float(scale)
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
