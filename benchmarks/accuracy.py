@@ -1,30 +1,62 @@
-"""Score a text in the real engine: accuracy.py "SHARED FLAGS" "FLAGS OF ONE" "FLAGS OF ANOTHER" ...
+"""Score two texts in the real engine: accuracy.py MODEL "FLAGS OF ONE" "FLAGS OF ANOTHER" ...
 
-Prints each one's perplexity, and the mean distance of its log-probabilities from the first one's.
+Prints each one's perplexity, and its KL divergence from the first one. An engine returns its last
+hidden states, and the model's head, which stays in 16 bits, turns those into whole distributions.
 """
 
 import shlex
-import statistics
 import sys
 from pydoc_data.topics import topics
+
+import torch
+import transformers
 
 from sglang_accel_plugins.cli import host_flags
 from sglang_accel_plugins.cli.compare import accuracy
 from sglang_accel_plugins.host import engine
 
-TOPICS = [topics[key] for key in sorted(topics) if len(topics[key]) > 3000][:8]
+SAMPLES = 8
 
 
-def main(shared, *variants):
-    first = None
+def texts(tokenizer):
+    long_topics = [topics[key] for key in sorted(topics) if len(topics[key]) > 3000][:SAMPLES]
+    return {
+        "help topics": [tokenizer.encode(topic)[: accuracy.SAMPLE_LENGTH] for topic in long_topics],
+        "prose": accuracy.tokenize(accuracy.read_text(None, SAMPLES), tokenizer, SAMPLES, 256),
+    }
+
+
+def request(samples):
+    """For an engine with --enable-return-hidden-states."""
+    sampling = {"temperature": 0, "max_new_tokens": 1}
+    return {"input_ids": samples, "sampling_params": sampling, "return_hidden_states": True}
+
+
+def logprobs(answers, head):
+    """[tokens, vocabulary], for each token but the first of a sample."""
+    states = [torch.tensor(each["meta_info"]["hidden_states"][0])[:-1] for each in answers]
+    return (torch.cat(states) @ head.T).log_softmax(-1)
+
+
+def kl(first, own):
+    return torch.nn.functional.kl_div(own, first, reduction="batchmean", log_target=True).item()
+
+
+def main(model, *variants):
+    shared = ["--model-path", model, "--enable-return-hidden-states", "--disable-radix-cache"]
+    samples = texts(transformers.AutoTokenizer.from_pretrained(model))
+    head = transformers.AutoModelForCausalLM.from_pretrained(model).lm_head.weight.data.float()
+    first = {}
     for variant in variants:
-        with engine.running(host_flags.prepare(shlex.split(f"{shared} {variant}"))) as running:
-            encode = running.tokenizer_manager.tokenizer.encode
-            scores = accuracy.score(running, [encode(topic)[:256] for topic in TOPICS])
-        first = first or scores.logprobs
-        distance = statistics.mean(abs(a - b) for a, b in zip(scores.logprobs, first, strict=True))
-        perplexity = accuracy.perplexity(scores)
-        print(f"{variant}: perplexity {perplexity:.2f}, distance {distance:.3f}", flush=True)
+        with engine.running(host_flags.prepare([*shared, *shlex.split(variant)])) as running:
+            for name, text in samples.items():
+                own = logprobs(running.generate(**request(text)), head)
+                tokens = torch.tensor([token for sample in text for token in sample[1:]])
+                perplexity = torch.nn.functional.nll_loss(own, tokens).exp()
+                figures = (
+                    f"KL {kl(first.setdefault(name, own), own):.4f}, perplexity {perplexity:.3f}"
+                )
+                print(f"{variant}, {name}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.core.report import Count
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.hookspecs import EngineInfo, Problem, hookimpl
+from sglang_accel_plugins.hookspecs import CalibrationText, EngineInfo, Problem, hookimpl
 from sglang_accel_plugins.layer_types import (
     EncodedWeight,
     GateImplementation,
@@ -23,6 +23,7 @@ from sglang_accel_plugins.settings import Option, Settings
 
 __all__ = [
     "AccelError",
+    "CalibrationText",
     "Checkpoint",
     "Count",
     "EncodedWeight",

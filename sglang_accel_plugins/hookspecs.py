@@ -5,7 +5,7 @@ None of them runs for a request. A plugin takes only the arguments that it needs
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,16 @@ class EngineInfo:
     """Whether results must not depend on the batch."""
     most_tokens: int | None = None
     """The size of a full prefill batch."""
+    calibrates: bool = False
+    """Whether the text of `accel_calibration` will run. Not yet known in `accel_check`."""
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    identity: str
+    """Equal for equal texts. Statistics are cached under it."""
+    tokenize: Callable[[Any, int], list[list[int]]]
+    """From the model's tokenizer and the most tokens in a sample: the samples."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,11 @@ def accel_variants(checkpoint: Checkpoint | None, device: str, ranks: int) -> It
 @hookspec
 def accel_check(settings: Settings, engine: EngineInfo) -> None:
     """Raise `AccelError` if the plugin cannot serve this engine. No weights have loaded yet."""
+
+
+@hookspec
+def accel_calibration(settings: Settings) -> CalibrationText | None:
+    """Text to run through the plugin's linear layers before they serve. See their `measure`."""
 
 
 @hookspec

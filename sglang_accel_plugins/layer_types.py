@@ -139,6 +139,20 @@ class LinearImplementation(Implementation, ABC):
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Multiply [..., inputs] to [..., outputs]."""
 
+    def measure(self, x: torch.Tensor) -> torch.Tensor:
+        """For `accel_calibration`: a figure for each input, from what `apply` gets.
+
+        The host adds these up over the text.
+        """
+        raise NotImplementedError
+
+    def calibrate(self, statistics: torch.Tensor | None) -> None:
+        """Take the sums of `measure`, on the CPU, for each `load` from now on.
+
+        The host then loads all shards, again if need be. None means that the text could not run.
+        """
+        raise NotImplementedError
+
     def fuse_norm(self) -> Norm | None:
         """A replacement for the RMSNorm before this layer. Only `apply` gets its result."""
         return None

@@ -1,6 +1,7 @@
 """What the user asked for: the options that plugins offer, and a frozen record of their values."""
 
 import builtins
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,7 @@ def read_settings(values: Mapping[str, Any], options: Iterable[Option]) -> Setti
     given = {}
     for option in options:
         value = values.get(option.name)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         # Old commands pass an empty string for "not set".
         if value is None or value == "" or (option.type is bool and value is False):
             continue

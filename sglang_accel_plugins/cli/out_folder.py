@@ -40,8 +40,10 @@ def check(out: Path, inputs: Iterable[Path], force: bool) -> None:
         return
     except NotADirectoryError:
         pass
-    if not (out / "hf_quant_config.json").is_file():
-        raise AccelError(f"{out} exists, and is no ModelOpt checkpoint. Name another folder.")
+    if not ((out / "hf_quant_config.json").is_file() or _listed(out)):
+        raise AccelError(
+            f"{out} exists, and is no checkpoint that quantize writes. Name another folder."
+        )
     if not force:
         raise AccelError(f"{out} exists. Name another folder, or replace it with --force.")
 
@@ -102,15 +104,21 @@ def _fingerprint(file: Path) -> str:
         return f"{file.stat().st_size}:{hashlib.sha256(opened.read(_HASHED_BYTES)).hexdigest()}"
 
 
+def _listed(folder: Path) -> dict[str, str] | None:
+    """The fingerprints in its manifest, if it has a whole one."""
+    try:
+        manifest = ModelFiles(str(folder)).read_json(MANIFEST) if folder.is_dir() else None
+    except AccelError:
+        return None
+    listed = manifest.get("files") if manifest and manifest.get("format") == FORMAT else None
+    return listed if isinstance(listed, dict) else None
+
+
 def _delete_ours(old: Path) -> None:
     """Delete the files that `quantize` wrote, except those that the user has changed since."""
-    try:
-        manifest = ModelFiles(str(old)).read_json(MANIFEST)
-    except AccelError:
-        manifest = {}
-    listed = manifest.get("files") if manifest and manifest.get("format") == FORMAT else None
+    listed = _listed(old)
     for name in _files(old):
-        if not isinstance(listed, dict):
+        if listed is None:
             is_ours = bool(_CHECKPOINT.fullmatch(name))
         else:
             is_ours = name == MANIFEST or (

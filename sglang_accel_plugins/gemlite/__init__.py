@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sglang_accel_plugins import (
+    CalibrationText,
     Checkpoint,
     EngineInfo,
     LeftAlone,
@@ -16,7 +17,7 @@ from sglang_accel_plugins import (
 )
 from sglang_accel_plugins.core.requirements import device_problems, library_problems
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, parse
-from sglang_accel_plugins.quant import plugin, prefill
+from sglang_accel_plugins.quant import calibration, plugin, prefill
 from sglang_accel_plugins.quant.scheme import Scheme
 
 # As in the `gemlite` extra. We rely on the signatures of its kernels.
@@ -29,7 +30,11 @@ def _scheme(settings: Settings) -> Scheme:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [Option("torchao_config", HELP, any_case=True, exclusive=True), prefill.OPTION]
+    return [
+        Option("torchao_config", HELP, any_case=True, exclusive=True),
+        prefill.OPTION,
+        calibration.OPTION,
+    ]
 
 
 @hookimpl
@@ -55,8 +60,15 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 
 
 @hookimpl
-def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation | LeftAlone:
-    return plugin.on_load(settings, layer, _scheme(settings))
+def accel_calibration(settings: Settings) -> CalibrationText | None:
+    return calibration.text(settings, _scheme(settings))
+
+
+@hookimpl
+def accel_linear(
+    settings: Settings, engine: EngineInfo, layer: LinearLayer
+) -> LinearImplementation | LeftAlone:
+    return plugin.on_load(settings, engine, layer, _scheme(settings))
 
 
 @hookimpl

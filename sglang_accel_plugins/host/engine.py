@@ -1,8 +1,7 @@
 """Start SGLang from command-line flags, for `sglang-accel`."""
 
 import contextlib
-import importlib
-import importlib.util
+import functools
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host import entry
+from sglang_accel_plugins.host import entry, seams
 
 
 def load_plugins() -> None:
@@ -44,11 +43,7 @@ def serve(flags: Sequence[str]) -> None:
 
 def one_batch(flags: Sequence[str]) -> None:
     """Run SGLang's one-batch benchmark, which loads no plugins and ignores a rank's failure."""
-    load_plugins()
-    renamed = importlib.util.find_spec("sglang.benchmark.model_batch")  # Its name from 1.0.1.
-    benchmark: Any = importlib.import_module(
-        renamed.name if renamed else "sglang.benchmark.one_batch"
-    )
+    benchmark = _calibrating_benchmark()
     ranks = []
 
     def new_rank(target: Callable[..., None], args: Sequence[Any]) -> multiprocessing.Process:
@@ -62,6 +57,17 @@ def one_batch(flags: Sequence[str]) -> None:
         raise AccelError(f"{failed} of {len(ranks)} ranks failed. The log above says why.")
 
 
-def _rank_main(work: Callable[..., None], *arguments: Any) -> None:
+@functools.cache
+def _calibrating_benchmark() -> Any:
+    """It has no scheduler, which is where an engine calibrates."""
     load_plugins()
+    from sglang_accel_plugins.host.loading import load
+
+    benchmark = seams.one_batch_benchmark()
+    benchmark.load_model = functools.partial(load.get_ready, benchmark.load_model)
+    return benchmark
+
+
+def _rank_main(work: Callable[..., None], *arguments: Any) -> None:
+    _calibrating_benchmark()
     work(*arguments)

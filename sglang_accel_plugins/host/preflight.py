@@ -10,6 +10,7 @@ from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.hookspecs import EngineInfo
 from sglang_accel_plugins.host import flags, seams
+from sglang_accel_plugins.host.calibration import plan
 from sglang_accel_plugins.host.loading import detection
 from sglang_accel_plugins.host.overlap import modes
 from sglang_accel_plugins.settings import flag_of
@@ -55,6 +56,7 @@ def engine_info(server_args: Any, model_config: Any) -> EngineInfo:
         quantization=model_config.quantization or unknown,
         deterministic=resolved.enable_deterministic_inference,
         most_tokens=_max_tokens(resolved),
+        calibrates=bool((planned := plan.of(server_args)) and planned.samples),
     )
 
 
@@ -100,6 +102,7 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
         raise AccelError(
             f"The {plugin.name} plugin does not serve LoRA adapters on a quantized checkpoint."
         )
+    plan.make(plugin, server_args, engine)
 
 
 def _check_or_step_aside(plugin: manager.Plugin, server_args: Any) -> None:

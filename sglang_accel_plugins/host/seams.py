@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
@@ -101,6 +102,10 @@ FIELDS = tuple(
         "moe_dense_tp_size",
         "speculative_algorithm",
         "tp_size",
+        "pp_size",
+        "elastic_ep_backend",
+        "tokenizer_path",
+        "tokenizer_mode",
         "nnodes",
         "chunked_prefill_size",
         "max_prefill_tokens",
@@ -142,6 +147,12 @@ CREATE_WEIGHTS = Seam(
     ("layer", "input_size_per_partition", "output_partition_sizes", "params_dtype"),
 )
 APPLY = Seam("layers.quantization.unquant:UnquantizedLinearMethod.apply", ("layer", "x", "bias"))
+
+# Calibrating.
+TOKENIZER = Seam("managers.scheduler:get_tokenizer", ("tokenizer_mode",))
+WORKER_READY = Seam("managers.scheduler:Scheduler.init_model_worker")
+ALL_WEIGHTS = Seam("model_loader.loader:DefaultModelLoader._get_all_weights")
+DEFAULT_DTYPE = Seam("model_loader.utils:set_default_torch_dtype")
 
 # Updating the weights.
 _UPDATER = "model_executor.model_runner_components.weight_updater:WeightUpdater"
@@ -197,3 +208,13 @@ ALL = (*(seam for seam in list(globals().values()) if isinstance(seam, Seam)), *
 
 def faults(seams: Iterable[Seam] = ALL) -> list[str]:
     return [fault for seam in seams if (fault := seam.fault())]
+
+
+def one_batch_benchmark() -> Any:
+    renamed = importlib.util.find_spec("sglang.benchmark.model_batch")  # Its name from 1.0.1.
+    return importlib.import_module(renamed.name if renamed else "sglang.benchmark.one_batch")
+
+
+def gather(value: Any) -> list[Any]:
+    """The value of each tensor-parallel rank."""
+    return list(PARALLEL.get()().tp_group.all_gather_object(value))

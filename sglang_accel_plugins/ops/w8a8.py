@@ -49,7 +49,11 @@ PLANS: dict[Shape, Plan[W8a8Kernel]] = {}  # Filled in warm-up, and never after 
 
 
 def quantize_activations(
-    x: torch.Tensor, activations: str, static_scale: torch.Tensor | None, to: torch.dtype
+    x: torch.Tensor,
+    activations: str,
+    static_scale: torch.Tensor | None,
+    to: torch.dtype,
+    smoothing: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The `x` and `x_scale` of a `Gemm`. `activations` is as in a `Scheme`."""
     if static_scale is not None:
@@ -58,7 +62,7 @@ def quantize_activations(
         return launch.quantize_per_token(x)
     if activations == "16-bit":
         return x, None
-    return launch.quantize_as_torchao(x, to, per_tensor=activations == "torchao_per_tensor")
+    return launch.quantize_as_torchao(x, to, activations == "torchao_per_tensor", smoothing)
 
 
 def by_shard(call: Gemm, shards: Sequence[int]) -> list[torch.Tensor] | None:
@@ -73,6 +77,7 @@ def _gemm(
     x: torch.Tensor,
     activations: str,
     static_scale: torch.Tensor | None,
+    smoothing: torch.Tensor | None,
     codes: torch.Tensor,
     scales: torch.Tensor,
     row_group: int,
@@ -91,13 +96,13 @@ def _gemm(
     if not len(x):
         return Gemm(x, None, weight, None, dtype, gated_scale).new_result()
     bias = None if bias is None else dense(bias.to(dtype))
-    quantized = quantize_activations(dense(x), activations, static_scale, codes.dtype)
+    quantized = quantize_activations(dense(x), activations, static_scale, codes.dtype, smoothing)
     call = Gemm(*quantized, weight, bias, dtype, gated_scale)
     return or_fallback(pick(PLANS[Shape.of(call)], len(x)), call, counters)
 
 
 def _gemm_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
-    _, _, codes, *_, dtype, gated_scale, _ = rest
+    _, _, _, codes, *_, dtype, gated_scale, _ = rest
     if gated_scale is None:
         return x.new_empty((x.shape[0], codes.shape[0]), dtype=dtype)
     return x.new_empty((x.shape[0], codes.shape[0] // 2), dtype=FP8)
@@ -105,9 +110,9 @@ def _gemm_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 register(
     "w8a8_gemm",
-    "(Tensor x, str activations, Tensor? static_scale, Tensor codes, Tensor scales, int row_group, "
-    "int column_group, Tensor? bias, ScalarType dtype, Tensor? gated_scale, Tensor counters) "
-    "-> Tensor",
+    "(Tensor x, str activations, Tensor? static_scale, Tensor? smoothing, Tensor codes, "
+    "Tensor scales, int row_group, int column_group, Tensor? bias, ScalarType dtype, "
+    "Tensor? gated_scale, Tensor counters) -> Tensor",
     _gemm,
     _gemm_like,
 )

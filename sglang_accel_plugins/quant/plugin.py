@@ -79,7 +79,7 @@ def check_unquantized(plugin: str, scheme: Scheme, engine: EngineInfo) -> None:
 
 
 def on_load(
-    settings: Settings, layer: LinearLayer, scheme: Scheme
+    settings: Settings, engine: EngineInfo, layer: LinearLayer, scheme: Scheme
 ) -> LinearImplementation | LeftAlone:
     """A layer that quantizes its weight as it loads."""
     from sglang_accel_plugins.quant.layers.select import new_linear
@@ -88,7 +88,7 @@ def on_load(
         return LeftAlone(f"fewer than {_MIN_INPUTS} inputs")
     if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
         return LeftAlone("the model keeps it in 32 bits")
-    return new_linear(layer, scheme, prefill.in_fp8(settings))
+    return new_linear(layer, scheme, prefill.in_fp8(settings), engine.calibrates)
 
 
 def warm_up(

@@ -26,5 +26,14 @@ class Scheme:
     def per_tensor(self) -> bool:
         return self.activations == "torchao_per_tensor"
 
+    @property
+    def smooths(self) -> bool:
+        """Whether its activations are int8, which a few large inputs ruin unless smoothed."""
+        return self.codes == "int" and self.activations != "16-bit"
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.quantizer == "hqq" or self.bits == 4 or self.smooths
+
     def __str__(self) -> str:
         return self.name

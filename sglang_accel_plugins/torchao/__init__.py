@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang_accel_plugins import (
     AccelError,
+    CalibrationText,
     Checkpoint,
     EngineInfo,
     LeftAlone,
@@ -23,7 +24,7 @@ from sglang_accel_plugins.core.requirements import (
     has_fp8,
     library_problems,
 )
-from sglang_accel_plugins.quant import plugin, prefill
+from sglang_accel_plugins.quant import calibration, plugin, prefill
 from sglang_accel_plugins.quant.formats import torchao
 from sglang_accel_plugins.quant.formats.base import Tensors, Weights
 from sglang_accel_plugins.quant.formats.torchao.config import schemes_of
@@ -46,7 +47,11 @@ def parse(name: str | None) -> Scheme:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [Option("torchao_config", _HELP, any_case=True, exclusive=True), prefill.OPTION]
+    return [
+        Option("torchao_config", _HELP, any_case=True, exclusive=True),
+        prefill.OPTION,
+        calibration.OPTION,
+    ]
 
 
 @hookimpl
@@ -101,8 +106,18 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 
 
 @hookimpl
-def accel_linear(settings: Settings, layer: LinearLayer) -> LinearImplementation | LeftAlone:
-    return plugin.on_load(settings, layer, parse(settings.get("torchao_config")))
+def accel_calibration(settings: Settings) -> CalibrationText | None:
+    return calibration.text(
+        settings,
+        None if _FORMATS.own(settings.checkpoint) else parse(settings.get("torchao_config")),
+    )
+
+
+@hookimpl
+def accel_linear(
+    settings: Settings, engine: EngineInfo, layer: LinearLayer
+) -> LinearImplementation | LeftAlone:
+    return plugin.on_load(settings, engine, layer, parse(settings.get("torchao_config")))
 
 
 @hookimpl

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-CACHE_DIR = "SGLANG_ACCEL_CACHE_DIR"  # where tuning results are kept
+CACHE_DIR = "SGLANG_ACCEL_CACHE_DIR"  # where tuning results and calibration statistics are kept
 RETUNE = "SGLANG_ACCEL_RETUNE"  # "1": measure again, whatever is stored or shipped
 
 

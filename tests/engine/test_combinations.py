@@ -57,13 +57,18 @@ class Trial:
         assert "error" not in results[0], results[0]
         report = results[0]["info"]["accel_plugins"][self.setup.plugin]
         assert report["layers"] == (layers or (7 if self.setup.plugin == "flashinfer" else 8))
+        self.statistics = outcome.statistics
+        if gemlite := results[0]["info"]["accel_plugins"].get("gemlite"):
+            assert (gemlite["calibration"] == "measured") != ("pp_size" in engine)
         if self.setup.plugin == "te-overlap":
             for state in results[0]["info"]["internal_states"]:
                 assert state["accel_counters"]["te-overlap"]["prefills"]
         return results[0]["answers"], results[0]["info"]
 
     def check(self, answers, folder=None, ranks=None, change=lambda model: model):
-        model = change(self.setup.load(folder or self.folder, ranks or self.ranks))
+        model = change(
+            self.setup.model(folder or self.folder, ranks or self.ranks, self.statistics)
+        )
         self.setup.assert_close(
             reference.engine_logprobs(answers), reference.logprobs(model, answers)
         )
@@ -81,9 +86,14 @@ class Trial:
         assert "left to SGLang's own code" in outcome.log
         return named["error"]
 
-    @functools.cached_property
+    @property
     def long_life(self):
         """One engine for the features that can share it."""
+        results, self.statistics = self._long_life
+        return results
+
+    @functools.cached_property
+    def _long_life(self):
         config = self.new_folder() / "serve.yaml"
         saved = self.keywords(chunked_prefill_size=16)
         config.write_text(
@@ -103,7 +113,10 @@ class Trial:
         }
         allowed = {"SGLANG_PLUGINS": "change,sglang_accel_plugins"}
         answers, info = self.run(["--config", str(config)], list(calls.values()), **allowed)
-        return dict(zip(calls, answers, strict=True)) | {"other": other, "info": info}
+        return dict(zip(calls, answers, strict=True)) | {
+            "other": other,
+            "info": info,
+        }, self.statistics
 
 
 def at_first(trial):
@@ -117,7 +130,9 @@ def radix_cache(trial):
         assert answer["meta_info"]["cached_tokens"] == 8
         answer["meta_info"]["input_token_logprobs"][:0] = [[None, token] for token in prompt[:8]]
     known = [score for a in answers for score, *_ in reference.scored(a)[1:]]
-    expected = reference.logprobs(trial.setup.load(trial.folder, trial.ranks), answers)
+    expected = reference.logprobs(
+        trial.setup.model(trial.folder, trial.ranks, trial.statistics), answers
+    )
     is_known = torch.tensor([score is not None for score in known])
     trial.setup.assert_close(torch.tensor([s for s in known if s is not None]), expected[is_known])
 
@@ -184,6 +199,8 @@ def vision_language(trial):
     folder, text, shown = vision_folder(trial)
     layers = 11 if trial.setup.plugin == "flashinfer" else 8
     [answers], _ = trial.run(trial.keywords(model_path=folder), [["generate", shown]], layers)
+    if trial.statistics:
+        text = trial.setup.model(trial.save(vision.text_model()), 1, trial.statistics)
     trial.setup.assert_close(*vision.scores(folder, text, answers))
 
 

@@ -47,5 +47,6 @@ def test_one_batch_has_the_plugin_in_every_rank(host, llama, tmp_path):
         "one-batch", llama, *DRY, "--tp", 2, "--plugin", "gemlite", *sizes, *result, warm=True
     )
     assert outcome.log.count("accel plugin gemlite: backend=reference") == 2
+    assert outcome.log.count("calibration=measured") == 2
     assert json.loads((tmp_path / "result").read_text())["median_decode_latency"] > 0
     assert outcome.code == 0

@@ -23,6 +23,7 @@ def in_turn(host, llama, other_llama, tmp_path_factory):
     packages.add_plugin(site, "faulty", "raise RuntimeError('no licence')")
     common = CPU | {"model_path": llama, "log_level": "warning"}
     first = {"torchao_config": "gemlite-16-4-32", "json_model_override_args": OLD_OVERRIDE}
+    first["calibration"] = "none"
     update = from_disk(other_llama)
     second = {"down_factor": 0.5, "torchao_config": "gemlite-4-64", "no_plugin": ["gemlite"]}
     results, outcome = host.with_path(site).script(

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import families, fp8, models, profiles, reference
+from tests.support import calibrated, families, fp8, models, profiles, reference
 from tests.support.engines import CPU, from_disk, request
 
 GENERATE = ["generate", request(models.prompts(1, 9, 70))]
@@ -51,12 +51,12 @@ def test_same_scores_with_and_without(host, tmp_path, family):
 def test_with_the_other_plugins(host, llama, tmp_path):
     static = fp8.save(models.llama(), tmp_path, fp8.STATIC)
     many = ["generate", request(models.prompts(*range(1, 25)), new_tokens=2)]
-    (packed, stored), _ = host.script(
+    (packed, stored), outcome = host.script(
         {"engine": engine(llama, torchao_config="gemlite-4-64", tp_size=2), "calls": [GENERATE]},
         {"engine": engine(static), "calls": [many]},
     )
 
-    reference.assert_matches(packed["answers"][0], reference.load(llama, bits=4, ranks=2))
+    reference.assert_matches(packed["answers"][0], calibrated.load(llama, outcome.statistics))
     report = packed["info"]["accel_plugins"]
     assert (report["gemlite"]["layers"], report["flashinfer"]["layers"]) == (8, 7)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import fp8, models, packages, reference
+from tests.support import calibrated, fp8, models, packages, reference
 from tests.support.engines import CPU, from_disk, request
 
 OVERLAP = {
@@ -104,8 +104,8 @@ def test_prefills_mixed_with_decoding(host, llama, tmp_path):
 def test_with_4_bit_layers_and_flashinfer(host, llama):
     plugins = {"plugin": ["te-overlap", "flashinfer"], "torchao_config": "gemlite-4-64"}
     step = {"engine": engine(llama, **plugins), "calls": [generate(71, 5, 150)]}
-    (result,), _ = host.script(step)
-    reference.assert_matches(result["answers"][0], reference.load(llama, bits=4, ranks=2))
+    (result,), outcome = host.script(step)
+    reference.assert_matches(result["answers"][0], calibrated.load(llama, outcome.statistics))
     layers = {name: entry["layers"] for name, entry in result["info"]["accel_plugins"].items()}
     assert layers == {"flashinfer": 7, "gemlite": 8, "te-overlap": 8}
     assert counters(result["info"])["prefills"] >= 2

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from sglang_accel_plugins.host import dry_run
-from tests.support import adapters, models, packages, reference, schemes
+from tests.support import adapters, calibrated, models, packages, reference, schemes
 from tests.support.engines import CPU, from_disk, request
 from tests.support.layers import decoded_int4_checkpoint
 
@@ -37,12 +37,12 @@ def assert_in_fp8(answers, model, ranks=1):
 def test_only_many_tokens_are_in_fp8_and_updates_too(host, llama, tmp_path):
     other = models.save(models.llama(seed=1), tmp_path)
     calls = [SHORT, LONG, from_disk(other), LONG]
-    [result], _ = host.script(engine(llama, calls, torchao_config="gemlite-4-64"))
+    [result], outcome = host.script(engine(llama, calls, torchao_config="gemlite-4-64"))
     assert counts(result) == (8, 4, 2)
     short, long, _, updated = result["answers"]
-    reference.assert_matches(short, reference.load(llama, bits=4))
-    assert_in_fp8(long, reference.load(llama, bits=4))
-    assert_in_fp8(updated, reference.load(other, bits=4))
+    reference.assert_matches(short, calibrated.load(llama, outcome.statistics))
+    assert_in_fp8(long, calibrated.load(llama, outcome.statistics))
+    assert_in_fp8(updated, calibrated.load(other, outcome.statistics))
 
 
 def test_int4_checkpoint(old_host):
@@ -66,9 +66,11 @@ def test_int4_checkpoint(old_host):
 )
 def test_other_models(new_host, tmp_path, config, settings, expected):
     folder = models.save(models.build(config), tmp_path)
-    [result], _ = new_host.script(engine(folder, [LONG], torchao_config="gemlite-4-64", **settings))
+    [result], outcome = new_host.script(
+        engine(folder, [LONG], torchao_config="gemlite-4-64", **settings)
+    )
     assert counts(result) == expected
-    assert_in_fp8(result["answers"][0], reference.load(folder, bits=4))
+    assert_in_fp8(result["answers"][0], calibrated.load(folder, outcome.statistics))
 
 
 def test_two_ranks_with_and_without_overlap(old_host, llama):
@@ -77,18 +79,20 @@ def test_two_ranks_with_and_without_overlap(old_host, llama):
     step = engine(
         llama, [LONG, overlapped], **OVERLAP, torchao_config="gemlite-4-64", te_min_tokens=768
     )
-    [result], _ = old_host.script(step)
+    [result], outcome = old_host.script(step)
     assert counts(result) == (8, 0, 0)
     [state] = result["info"]["internal_states"]
     assert state["accel_counters"]["te-overlap"]["prefills"] == 1
     for answers in result["answers"]:
-        assert_in_fp8(answers, reference.load(llama, bits=4, ranks=2), ranks=2)
+        assert_in_fp8(answers, calibrated.load(llama, outcome.statistics), ranks=2)
 
 
 def test_two_ranks_with_fused_norms(new_host, llama):
-    [result], _ = new_host.script(engine(llama, [LONG], torchao_config="gemlite-4-64", tp_size=2))
+    [result], outcome = new_host.script(
+        engine(llama, [LONG], torchao_config="gemlite-4-64", tp_size=2)
+    )
     assert counts(result) == (8, 4, 2)
-    assert_in_fp8(result["answers"][0], reference.load(llama, bits=4, ranks=2), ranks=2)
+    assert_in_fp8(result["answers"][0], calibrated.load(llama, outcome.statistics), ranks=2)
 
 
 def test_lora(old_host, llama, tmp_path):
@@ -96,9 +100,9 @@ def test_lora(old_host, llama, tmp_path):
     adapt = adapters.save(models.llama(), tmp_path / "adapter")
     lora = {"lora_paths": [f"own={tmp_path / 'adapter'}"], "lora_backend": "torch_native"}
     calls = [["generate", LONG[1] | {"lora_path": ["own"]}]]
-    [result], _ = host.script(engine(llama, calls, torchao_config="gemlite-4-64", **lora))
+    [result], outcome = host.script(engine(llama, calls, torchao_config="gemlite-4-64", **lora))
     assert counts(result) == (8, 0, 0)
-    assert_in_fp8(result["answers"][0], adapt(reference.load(llama, bits=4)))
+    assert_in_fp8(result["answers"][0], adapt(calibrated.load(llama, outcome.statistics)))
 
 
 REFUSED = {

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from sglang_accel_plugins import cli
 from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
-from sglang_accel_plugins.quant.algorithms.text_samples import for_calibration, read, tokenize
+from sglang_accel_plugins.quant.algorithms.text_samples import help_topics, read, tokenize
 from tests.support import architectures, fp8, models, reference
 from tests.support.engines import CPU, request
 
@@ -144,7 +144,7 @@ def smollm2(old_host, tmp_path_factory):
     [result], _ = old_host.script({"engine": engine | {"quantization": "modelopt"}, "calls": calls})
     report = result["info"]["accel_plugins"]["modelopt-fp8"]
     assert (report["layers"], report["fused_norms"], report["fused_activations"]) == (120, 60, 30)
-    return source, out, tokenize(for_calibration(chat=True), tokenizer, 8, 256), *result["answers"]
+    return source, out, tokenize(help_topics(chat=True), tokenizer, 8, 256), *result["answers"]
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import models, reference
+from tests.support import calibrated, models, reference
 from tests.support.engines import ACCEL, SERVE, request
 
 # On a rank, in two layers: half a byte for each weight, and two fp32 numbers for each group.
@@ -24,16 +24,22 @@ def test_sglang_serve_at_tp_2(host, tmp_path):
     is_ours = host.version == "0.5.23"
     command = [*ACCEL, "serve", folder, "--device", "cpu"] if is_ours else [*SERVE, folder]
 
-    with host.serve([*command, *flags, "--enable-metrics"], dry=not is_ours, warm=True) as (
-        send,
-        log,
-    ):
+    cache = tmp_path / "cache"
+    settings = {
+        "dry": not is_ours,
+        "warm": True,
+        "variables": {"SGLANG_ACCEL_CACHE_DIR": str(cache)},
+    }
+    with host.serve([*command, *flags, "--enable-metrics"], **settings) as (send, log):
         answers = send("/generate", request(models.prompts(1, 3, 70)))
         infos = [send("/server_info") for _ in range(8)]
         metrics = [s for f in text_string_to_metric_families(send("/metrics")) for s in f.samples]
         assert log().count(f"layers=8 weight_bytes={HELD} weight_share=") == 2
 
-    reference.assert_matches(answers, reference.load(folder, bits=4, ranks=2))
+    reference.assert_matches(answers, calibrated.load(folder, calibrated.statistics(cache)))
+    # SGLang's warm-up and these requests, and nothing of the calibration text's thousands.
+    for name in ("prompt_tokens_total", "realtime_tokens_total"):
+        assert 74 <= max(s.value for s in metrics if s.name == f"sglang:{name}") < 200
     assert infos[0]["version"] == host.version
     total = infos[0]["accel_memory"]["weight_bytes"]
     for name, value in {
@@ -55,6 +61,7 @@ def test_sglang_serve_at_tp_2(host, tmp_path):
                 "fp8_prefill": 0,
                 "fused_norms": 4,
                 "fused_activations": 2,
+                "calibration": "measured",
                 "ranks": 2,
                 "left_alone": {"the embedding and the head stay 16-bit": 2},
                 "notes": {"group 32, since 64 does not divide 96": 2},
@@ -67,13 +74,16 @@ def test_launch_server_at_dp_2_from_yaml(host, llama, tmp_path):
     config.write_text("plugin: [gemlite]\ntorchao-config: gemlite-8-8-None\ndp-size: 2\n")
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", llama]
     # Each replica has a process group of its own, so they cannot share a rendezvous file.
-    own_groups = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""}
+    variables = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""}
+    variables["SGLANG_ACCEL_CACHE_DIR"] = str(tmp_path)
 
-    with host.serve([*command, "--config", str(config)], variables=own_groups) as (send, _):
+    with host.serve([*command, "--config", str(config)], variables=variables) as (send, _):
         body = request(models.prompts(20))
         answers = [send("/generate", body | {"routed_dp_rank": rank})[0] for rank in (0, 1)]
         report = send("/server_info")["accel_plugins"]["gemlite"]
 
     assert [answer["meta_info"]["dp_rank"] for answer in answers] == [0, 1]
-    reference.assert_matches(answers, reference.load(llama, bits=8, group=None))
+    assert len(calibrated.files(tmp_path)) == 1
+    model = calibrated.load(llama, calibrated.statistics(tmp_path), "gemlite-8-None")
+    reference.assert_matches(answers, model)
     assert (report["scheme"], report["layers"], report["ranks"]) == ("gemlite-8-8-None", 8, 2)

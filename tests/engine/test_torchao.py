@@ -9,9 +9,9 @@ import transformers
 from torchao import quantization as ao
 
 from sglang_accel_plugins.host import dry_run
-from tests.support import models, packages, reference, schemes
+from tests.support import calibrated, models, packages, reference, schemes
 from tests.support.engines import CPU, from_disk, request, without_bytes
-from tests.support.layers import decoded_int4_checkpoint
+from tests.support.layers import decoded_int4_checkpoint, relative_error
 
 # A prompt at a time, and no decode step: one scale for the whole input depends on the batch.
 PREFILLS = [["generate", request([prompt], new_tokens=1)] for prompt in models.prompts(9, 14, 23)]
@@ -41,7 +41,8 @@ def on_load(folder, scheme, ranks=1):
 
 @pytest.fixture(scope="module")
 def each_scheme(old_host, wide):
-    results, _ = old_host.script(*(engine(wide, torchao_config=name) for name in BY_SCORES))
+    steps = (engine(wide, torchao_config=name, calibration="none") for name in BY_SCORES)
+    results, _ = old_host.script(*steps)
     return dict(zip(BY_SCORES, results, strict=True))
 
 
@@ -78,20 +79,33 @@ def change():
 SHARDS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-@pytest.mark.parametrize("saved", [False, True], ids=["on load", "checkpoint"])
-def test_int8dq_matches_torchao_in_each_layer(old_host, llama, tmp_path, saved):
+def test_int8dq_is_torchaos_on_smoothed_inputs(old_host, tmp_path):
     """A row's largest input falls on a tie, 127.5, so the last bit of a norm changes the scores."""
-    folder = schemes.save(models.llama(), tmp_path / "saved", schemes.config("int8dq"))
+    model = models.with_outliers(models.llama())
     host = old_host.with_path(packages.add_host_change(tmp_path, SPY))
-    step = engine(folder if saved else llama, PREFILLS[-1:], torchao_config="int8dq")
-    [result], _ = host.script(step, variables={"SPY": str(tmp_path / "seen")})
+    step = engine(models.save(model, tmp_path / "model"), PREFILLS[-1:], torchao_config="int8dq")
+    [result], outcome = host.script(step, variables={"SPY": str(tmp_path / "seen")})
     report, seen = result["info"]["accel_plugins"]["torchao"], torch.load(tmp_path / "seen")
-    assert (report["scheme"], report["layers"], len(seen)) == ("int8dq", 8, 8)
-    model = reference.load(folder)
+    assert (report["scheme"], report["calibration"], report["notes"]) == ("int8dq", "measured", {})
+    assert report["layers"] == len(seen) == 8
     for name, (x, out) in seen.items():
         parent, _, own = name.rpartition(".")
-        parts = [model.get_submodule(f"{parent}.{shard}")(x) for shard in SHARDS.get(own, [own])]
-        torch.testing.assert_close(out, torch.cat(parts, dim=-1))
+        shards = [model.get_submodule(f"{parent}.{shard}") for shard in SHARDS.get(own, [own])]
+        weight = torch.cat([shard.weight for shard in shards])
+        by = calibrated.smoothing(outcome.statistics[0][name])
+        torch.testing.assert_close(out, schemes.on_cpu(weight * by, "int8dq")(x / by))
+        if own in SHARDS:
+            plain = schemes.on_cpu(weight, "int8dq")(x)
+            assert relative_error(out, x @ weight.T) < relative_error(plain, x @ weight.T) / 2
+
+
+def test_int8dq_without_calibration_has_16_bit_inputs(old_host, llama, tmp_path):
+    saved = schemes.save(models.llama(), tmp_path, schemes.config("int8dq"))
+    steps = [engine(saved), engine(llama, torchao_config="int8dq", calibration="none")]
+    for result in old_host.script(*steps)[0]:
+        report = check(result, on_load(llama, "int8wo"))
+        assert report["scheme"] == "int8dq"
+        assert report["notes"] == {"16-bit inputs, since it is not calibrated": 8}
 
 
 def test_each_rank_quantizes_its_part(new_host, wide):

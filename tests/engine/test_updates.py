@@ -51,7 +51,7 @@ def run(host, column, folder, refused, taken):
         setup.assert_close(reference.engine_logprobs(after), reference.engine_logprobs(before))
     for (_, new), ((done, message, *_), after) in zip(taken, pairs, strict=True):
         assert done, message
-        expected = reference.logprobs(setup.load(new, 2), after)
+        expected = reference.logprobs(setup.model(new, 2, outcome.statistics), after)
         setup.assert_close(reference.engine_logprobs(after), expected)
 
 

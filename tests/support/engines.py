@@ -22,6 +22,7 @@ import pytest
 import torch
 
 from sglang_accel_plugins.host import dry_run
+from tests.support import calibrated
 
 CPU = {
     "device": "cpu",
@@ -139,6 +140,8 @@ class Outcome:
     code: int
     output: str
     log: str
+    statistics: list = ()
+    """Those of calibration, for each rank."""
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,7 @@ class Host:
                 process = subprocess.Popen(
                     command, env=env, cwd=folder, stdout=output, stderr=log, start_new_session=True
                 )
+            process.cache = Path(env["SGLANG_ACCEL_CACHE_DIR"])
             try:
                 yield process, lambda: [file.read_text(errors="replace") for file in files]
             finally:
@@ -191,7 +195,7 @@ class Host:
 
     def run(self, command, timeout=TIMEOUT, **settings):
         with self.start(command, **settings) as (process, read):
-            return Outcome(process.wait(timeout), *read())
+            return Outcome(process.wait(timeout), *read(), calibrated.statistics(process.cache))
 
     def accel(self, *arguments, **settings):
         """Run `sglang-accel`, which has to set up its dry run by itself."""

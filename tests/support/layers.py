@@ -34,7 +34,7 @@ def torchao_linear(scheme, outputs, inputs, dtype=torch.float32, device="cpu", f
     sizes = (0.1 + torch.rand(outputs, 1, device=device)) / inputs**0.5
     weight = (torch.randn(outputs, inputs, device=device) * sizes).to(dtype)
     described = LinearLayer("layer", inputs, (outputs,), dtype, torch.device(device))
-    linear = new_linear(described, SCHEMES[scheme], fp8_prefill)
+    linear = new_linear(described, SCHEMES[scheme], fp8_prefill, calibrates=scheme == "int8dq")
     linear.load(0, weight)
     return linear, weight
 

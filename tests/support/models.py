@@ -36,6 +36,23 @@ def llama(seed=0, **changes):
     return build(transformers.LlamaConfig(**SMALL | changes), seed)
 
 
+def with_outliers(model):
+    """The same function, but a few of each norm's results are 64 times as large."""
+    for layer in model.requires_grad_(False).model.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+            norm.weight[3::37] *= 64
+        for linear in (
+            attention.q_proj,
+            attention.k_proj,
+            attention.v_proj,
+            mlp.gate_proj,
+            mlp.up_proj,
+        ):
+            linear.weight[:, 3::37] /= 64
+    return model
+
+
 def smollm2():
     """The published model, from the folder that SGLANG_ACCEL_TEST_MODEL names or from the Hub."""
     return os.environ.get("SGLANG_ACCEL_TEST_MODEL") or huggingface_hub.snapshot_download(

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from tests.support import fp8, models, reference, schemes
+from tests.support import calibrated, fp8, models, reference, schemes
 
 
 def _int8(model, ranks):
@@ -19,6 +19,10 @@ class Setup:
     """From a model and a folder to the checkpoint."""
     load: object = lambda folder, ranks: reference.load(folder)
     assert_close: object = reference.assert_close
+
+    def model(self, folder, ranks, statistics):
+        """An engine that has calibrated leaves `statistics`."""
+        return calibrated.load(folder, statistics) if statistics else self.load(folder, ranks)
 
 
 def _save_fp8(model, folder):

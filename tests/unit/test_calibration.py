@@ -10,7 +10,7 @@ import transformers
 from sglang_accel_plugins import AccelError, cli
 from sglang_accel_plugins.cli import out_folder
 from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
-from sglang_accel_plugins.quant.algorithms.text_samples import for_calibration, tokenize
+from sglang_accel_plugins.quant.algorithms.text_samples import help_topics, tokenize
 from sglang_accel_plugins.quant.algorithms.text_samples import read as read_text
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -114,7 +114,7 @@ def test_the_scoring_text_shares_no_phrase_with_the_calibration_text():
 
     scored = phrases(read_text(SCORING_TEXT, 32, 256))
     assert len(scored) > 5000
-    assert not scored & phrases(for_calibration(chat=False))
+    assert not scored & phrases(help_topics(chat=False))
 
 
 def test_force_never_replaces_the_source_or_other_files(tmp_path, capsys):

@@ -11,7 +11,7 @@ from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.settings import flag_of
 
-# Key and value are both HQQ on the same kernels. The key is tried only if the value cannot run.
+# Key and value are the same fit on the same kernels. The key is tried only if the value cannot run.
 _EQUIVALENT = {"int4wo-64": "gemlite-32-4-64"}
 
 

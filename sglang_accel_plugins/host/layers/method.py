@@ -46,6 +46,8 @@ class PluginMethod(LinearMethodBase):  # type: ignore[misc]
         self.unquantized: dict[int, torch.Tensor] = {}
         """The shards that a quantized checkpoint has in 16 bits, by their first outputs."""
         self.returns_shards = False
+        self.observer: Callable[[torch.Tensor], None] | None = None
+        """Sees each input, during calibration."""
 
     def create_weights(
         self,
@@ -87,6 +89,8 @@ class PluginMethod(LinearMethodBase):  # type: ignore[misc]
         return self.apply_whole(layer, x, bias) if shards is None else _Shards(shards)
 
     def apply_whole(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self.observer is not None:
+            self.observer(x)
         out: torch.Tensor = self.implementation.apply(x, bias)
         for start, shard in self.unquantized.items():
             part = slice(start, start + len(shard))

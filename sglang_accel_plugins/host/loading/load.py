@@ -13,9 +13,11 @@ from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.core.report import Count, Report, add_shares, describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import flags, memory, preflight, seams
+from sglang_accel_plugins.host.calibration import plan
 from sglang_accel_plugins.host.layers import fusion, linear, norm_act
 from sglang_accel_plugins.host.layers.method import PluginMethod
 from sglang_accel_plugins.host.loading import detection
+from sglang_accel_plugins.host.loading.calibration import Calibration
 from sglang_accel_plugins.host.loading.model_weights import ModelWeights
 from sglang_accel_plugins.host.overlap import decoder
 from sglang_accel_plugins.layer_types import LinearLayer
@@ -31,6 +33,7 @@ def install() -> None:
     seams.FIND_WEIGHTS.wrap(_find_weights)
     seams.READ_WEIGHTS.wrap(_read_weights)
     seams.SIZE_KV_CACHE.wrap(_size_kv_cache)
+    seams.WORKER_READY.wrap(get_ready)
 
 
 class Load:
@@ -39,10 +42,8 @@ class Load:
     under_way: "Load | None" = None
     finished: "Load | None" = None
 
-    def __init__(
-        self, active: ActivePlugins, checkpoint: Checkpoint | None, model_config: Any
-    ) -> None:
-        self.active, self._model_config = active, model_config
+    def __init__(self, active: ActivePlugins, checkpoint: Checkpoint | None, runner: Any) -> None:
+        self.active, self._runner = active, runner
         self._checkpoint = checkpoint if active.serves_checkpoint else None
         self._as_fp8 = detection.builds_as_fp8(self._checkpoint)
         self.is_encoded = self._checkpoint is not None and not self._as_fp8
@@ -51,17 +52,22 @@ class Load:
         self.memory: dict[str, Any] = {}
         self.weights: ModelWeights | None = None
         """If a plugin holds some."""
+        self.calibration: Calibration | None = None
         self.overlapped: decoder.OverlappedDecoder | None = None
 
     def after_build(self, model: torch.nn.Module) -> None:
         if plugin := self.active.replaces(ParallelModel):
             self.overlapped = decoder.OverlappedDecoder(plugin, model)
         if self._checkpoint or self.active.replaces(LinearLayer):
-            self.weights = ModelWeights(model, self._model_config, self.active, self._checkpoint)
+            config = self._runner.model_config
+            self.weights = ModelWeights(model, config, self.active, self._checkpoint)
+            if planned := plan.of(self._runner.server_args):
+                self.calibration = Calibration(self._runner, planned, self.weights)
         if self.active.replaces(*norm_act.KINDS):
             norm_act.check_has_some(model, self.active)
 
-    def finish(self, runner: Any) -> None:
+    def finish(self) -> None:
+        runner = self._runner
         resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
         if self.weights:
             self.weights.linears.settle(dummy=runner.load_config.load_format == "dummy")
@@ -116,6 +122,12 @@ class Load:
         if self.weights and self.weights.fp8 and (name := self.active.serves_checkpoint):
             self.report[name]["kv_cache"] = str(dtype).removeprefix("torch.")
             self.report[name]["kv_scales"] = Count(self.weights.fp8.of_kv_cache.fit_to(dtype))
+
+    def calibrate_and_report(self) -> None:
+        if calibration := self.calibration:
+            if calibration.outcome is None:
+                calibration.run()
+            self.report[calibration.plugin]["calibration"] = calibration.outcome
         for line in describe(self.report):
             logger.info(line)
 
@@ -132,15 +144,23 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     for plugin in plugins:
         plugin.check(settings, engine)  # Again, for this rank's own GPU.
     active = ActivePlugins(plugins, settings, engine)
-    load = Load.under_way = Load(active, settings.checkpoint, runner.model_config)
+    load = Load.under_way = Load(active, settings.checkpoint, runner)
     if load.active.replaces(ParallelModel):
         decoder.prepare()
     try:
         original(runner)
     finally:
         Load.under_way = None
-    load.finish(runner)
+    load.finish()
     Load.finished = load
+
+
+def get_ready(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """`original` loads the model, makes its KV cache and captures its CUDA graphs."""
+    result = original(*arguments, **keywords)
+    if Load.finished:
+        Load.finished.calibrate_and_report()
+    return result
 
 
 def _build_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -168,6 +188,8 @@ def _new_linear(
 def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
     found = original(loader, *rest, **keywords)
     loader._accel_files = found[1]
+    if Load.under_way and Load.under_way.calibration:
+        Load.under_way.calibration.look_up(found[1])
     return found
 
 

@@ -53,6 +53,10 @@ class ModelWeights:
         """Raise `AccelError` for an update that should not be loaded. Nothing is written."""
         self._load(load or self._host_load, tensors, trial=True)
 
+    def requantize(self, tensors: Tensors) -> None:
+        """Load the plugin's layers again. The host's own weights are left as they are."""
+        self._watch(self._host_load, tensors, Writes(self._model, trial=True), trial=True)
+
     def _load_weights(self, weights: Tensors, *rest: Any, **keywords: Any) -> Any:
         return self._load(lambda t: self._host_load(t, *rest, **keywords), weights, trial=False)
 

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import torch
-
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.loading.load import Load
@@ -108,8 +106,5 @@ def _agree(trial: Callable[[], None]) -> None:
         trial()
     except Exception as error:
         cause = str(error) if isinstance(error, AccelError) else f"{explain(error)}."
-    group = seams.PARALLEL.get()().tp_group
-    causes: list[str | None] = [None] * group.world_size
-    torch.distributed.all_gather_object(causes, cause, group=group.cpu_group)
-    if first := next(filter(None, causes), None):
+    if first := next(filter(None, seams.gather(cause)), None):
         raise _Refused(first)

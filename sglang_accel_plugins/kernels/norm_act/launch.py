@@ -66,7 +66,7 @@ def quantize_per_token(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def quantize_as_torchao(
-    x: torch.Tensor, to: torch.dtype, per_tensor: bool
+    x: torch.Tensor, to: torch.dtype, per_tensor: bool, smoothing: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes, and a scale for each token. With `per_tensor` those are equal."""
     (tokens, width), parts = x.shape, None
@@ -74,7 +74,7 @@ def quantize_as_torchao(
     if per_tensor:
         parts = scales.new_empty(min(tokens, MAX_PARTS.value))
         absmax_kernel[len(parts),](x, parts, tokens, width, **_whole_rows(tokens, width))
-    round_kernel[tokens,](x, parts, codes, scales, width, **_whole_rows(tokens, width))
+    round_kernel[tokens,](x, smoothing, parts, codes, scales, width, **_whole_rows(tokens, width))
     return codes, scales
 
 

@@ -34,6 +34,7 @@ def absmax_kernel(
 @triton.jit
 def round_kernel(
     x_ptr: tl.tensor,
+    smoothing_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -45,12 +46,14 @@ def round_kernel(
     pdl_begin(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     x = tl.load(x_ptr + row * width + column, column < width, 0).to(tl.float32)
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    if smoothing_ptr is not None:
+        x = (x * tl.load(smoothing_ptr + column, column < width, 0)).to(dtype).to(tl.float32)
     if parts_ptr is None:
         largest = tl.max(tl.abs(x))
     else:
         part = tl.arange(0, MAX_PARTS)
         largest = tl.max(tl.load(parts_ptr + part, part < tl.num_programs(0), 0))
-    dtype: tl.constexpr = x_ptr.dtype.element_ty
     if out_ptr.dtype.element_ty == tl.int8:
         scale = tl.maximum((largest * (1 / 127.5)).to(dtype).to(tl.float32), 2.0**-23)
         values = tl.clamp(libdevice.rint(x * tl.div_rn(1.0, scale)), -128, 127)

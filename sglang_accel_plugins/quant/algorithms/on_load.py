@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 
 import torch
+from torch.nn import functional
 from torchao.quantization import Float8Tensor, Int8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.common import KernelPreference
 
-from sglang_accel_plugins.quant.algorithms import hqq
+from sglang_accel_plugins.quant.algorithms import grid, hqq, weighted_fit
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
 _SLABS = {"hqq": 1 << 24, "torchao": 1 << 26}
 """Weights at a time. The first needs about 32 bytes for each, and the second up to 20."""
+_FITTED_SLABS = {"cuda": 1 << 25, "cpu": 1 << 17}
+"""These need about 24 bytes. On a CPU, they fit its cache."""
 
 
 def quantize(matrix: torch.Tensor, scheme: Scheme, group: int | None = None) -> QuantizedMatrix:
@@ -32,11 +35,30 @@ def quantize(matrix: torch.Tensor, scheme: Scheme, group: int | None = None) -> 
 
 
 def quantize_in_slabs(
+    weight: torch.Tensor, scheme: Scheme, k: int, group: int, squares: torch.Tensor | None = None
+) -> Iterator[QuantizedMatrix]:
+    """Some rows at a time, to bound the memory, and each padded to `k` inputs.
+
+    `squares` are each input's sum of squares on a text. They replace the scheme's own quantizer.
+    """
+    if squares is None:
+        rows = len(weight) if scheme.per_tensor else _SLABS[str(scheme.quantizer)] // k
+        return (quantize(slab, scheme, group) for slab in _slabs(weight, rows, k))
+    importance = weighted_fit.importance_of(functional.pad(squares, (0, k - len(squares))))
+    importance, rows = importance.to(weight.device), _FITTED_SLABS[weight.device.type] // k
+    return (weighted_fit.fit(slab, importance, scheme, group) for slab in _slabs(weight, rows, k))
+
+
+def round_in_slabs(
     weight: torch.Tensor, scheme: Scheme, k: int, group: int
 ) -> Iterator[QuantizedMatrix]:
-    """Some rows at a time, to bound the memory, and each padded to `k` inputs."""
-    rows = len(weight) if scheme.per_tensor else max(1, _SLABS[str(scheme.quantizer)] // k)
-    for slab in torch.split(weight, rows):
+    """Quickly and roughly."""
+    rows = _FITTED_SLABS[weight.device.type] // k
+    return (grid.round_plainly(slab, scheme, group) for slab in _slabs(weight, rows, k))
+
+
+def _slabs(weight: torch.Tensor, rows: int, k: int) -> Iterator[torch.Tensor]:
+    for slab in torch.split(weight, max(1, rows)):
         # Padding meets only zero activations. Repeating a weight keeps its group's range.
         padding = slab[:, -1:].expand(-1, k - slab.shape[1])
-        yield quantize(torch.cat([slab, padding], dim=1), scheme, group)
+        yield torch.cat([slab, padding], dim=1)

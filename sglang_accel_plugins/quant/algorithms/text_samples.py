@@ -4,6 +4,7 @@ import bisect
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,6 +14,8 @@ from sglang_accel_plugins.utils import reading
 
 MAX_FILE_BYTES = 256 << 20
 _CHARACTERS_PER_TOKEN = 10  # Generous: English has about four.
+_BUILT_IN = Path(__file__).with_name("calibration.txt")
+_SPEAKER = re.compile(r"^(User|Assistant): ", re.MULTILINE)
 
 
 class Passage(NamedTuple):
@@ -139,8 +142,28 @@ def _nested(value: Any, kind: type, key: str) -> Any:
     return value
 
 
-def for_calibration(chat: bool) -> list[Passage]:
-    """Python's own help topics. With `chat`, every second one is an assistant's answer."""
+def built_in(chat: bool) -> list[Passage]:
+    """Our own text. With `chat`, its dialogues are messages."""
+    passages = []
+    for paragraph in _BUILT_IN.read_text(encoding="utf-8").strip().split("\n\n"):
+        turns = _SPEAKER.split(paragraph)[1:] if chat else []
+        messages = [
+            {"role": speaker.lower(), "content": words.strip()}
+            for speaker, words in zip(turns[::2], turns[1::2], strict=True)
+        ]
+        passages.append(Passage("The built-in text", messages or paragraph))
+    return passages
+
+
+def tokenize_built_in(tokenizer: Any, count: int, length: int) -> list[list[int]]:
+    try:
+        return tokenize(built_in(chat=True), tokenizer, count, length)
+    except AccelError:  # There is no chat template, or it wants more than two speakers' words.
+        return tokenize(built_in(chat=False), tokenizer, count, length)
+
+
+def help_topics(chat: bool) -> list[Passage]:
+    """Python's own, for FP8's input scales. With `chat`, every second is an assistant's answer."""
     from pydoc_data.topics import topics
 
     passages = []

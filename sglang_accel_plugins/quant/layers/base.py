@@ -1,15 +1,18 @@
 """What all layers with one quantized copy of their weight share."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
 
 import torch
 
 from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer
 from sglang_accel_plugins.kernels.layout import as_rows
-from sglang_accel_plugins.kernels.norm_act import reference
+from sglang_accel_plugins.kernels.norm_act import fp8_tokens, reference
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
+
+NOT_REACHED = "no calibration, since text does not reach it"
 
 
 class QuantizedLinear(LinearImplementation):
@@ -23,6 +26,8 @@ class QuantizedLinear(LinearImplementation):
     """For static activations."""
     has_norm = has_gate = False
     """Whether it has taken over the norm before it, and the activation after it."""
+    awaits_statistics = False
+    """Its weights then only have to last until the calibration text has run."""
 
     def __init__(self, layer: LinearLayer, scheme: Scheme) -> None:
         self.layer, self.scheme, self.on_gpu = layer, scheme, layer.device.type == "cuda"
@@ -32,7 +37,13 @@ class QuantizedLinear(LinearImplementation):
             from sglang_accel_plugins.ops import norm, w8a8, wna16  # noqa: F401 (registers them)
 
     @abstractmethod
+    def _quantize(self, weight: torch.Tensor) -> Iterable[QuantizedMatrix]: ...
+
+    @abstractmethod
     def _write(self, first_output: int, matrix: QuantizedMatrix) -> None: ...
+
+    def add_note(self, note: str) -> None:
+        self.note = f"{self.note} and {note}" if self.note else note
 
     def store(self, first_output: int, matrix: QuantizedMatrix) -> None:
         """Take some outputs, which have this layer's `k` and `group`."""
@@ -46,11 +57,14 @@ class QuantizedLinear(LinearImplementation):
                 f"{self.layer.name} cannot be updated from {weight.dtype}: an update cannot change "
                 f"which layers are in {self.scheme}."
             )
-        from sglang_accel_plugins.quant.algorithms.on_load import quantize_in_slabs
-
-        for slab in quantize_in_slabs(weight, self.scheme, self.k, self.group):
+        for slab in self._quantize(weight):
             self.store(first_output, slab)
             first_output += len(slab.codes)
+
+    def measure(self, x: torch.Tensor) -> torch.Tensor:
+        rows = as_rows(x)
+        values = fp8_tokens.values(rows) if rows.dtype == fp8_tokens.CARRIER else rows.float()
+        return values.square().sum(0)
 
     def fill_at_random(self) -> None:
         """With the values that the host gives its own layers, so that timings compare."""

@@ -1,7 +1,7 @@
 """A layer with FP8 or int8 codes as they are, for 8-bit activations or block scales."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -9,7 +9,7 @@ from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer, 
 from sglang_accel_plugins.kernels.layout import as_rows
 from sglang_accel_plugins.kernels.norm_act.reference import FP8, quantize_per_token, quantize_static
 from sglang_accel_plugins.kernels.w8a8.reference import ByteWeight, Gemm, gemm
-from sglang_accel_plugins.quant.layers.base import QuantizedLinear
+from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLinear
 from sglang_accel_plugins.quant.matrix import CODE_TYPES, QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
@@ -32,6 +32,31 @@ class W8a8Linear(QuantizedLinear):
             self.scratch_bytes = 2 * codes.numel()
         self.gated_scale: torch.Tensor | None = None
         self._input_scales: dict[int, float] = {}  # By the first output of each stored matrix.
+        self.smoothing: torch.Tensor | None = None
+        """What each input is multiplied by, and its weights divided by. Powers of two are exact."""
+        self._fitted_smoothing = torch.ones(self.k, dtype=torch.float32, device="cpu")
+        if scheme.smooths:
+            self.smoothing = scales.new_ones(self.k)
+            self.stored_bytes += self.smoothing.nbytes
+
+    def calibrate(self, statistics: torch.Tensor | None) -> None:
+        """As in SmoothQuant, a large input passes the root of its excess on to its weights."""
+        if statistics is None:
+            raise AccelError(
+                f"{self.scheme} needs calibration, which failed as logged above. Use int8wo."
+            )
+        if statistics.any():
+            excess = (statistics / statistics[statistics > 0].median()).clamp(min=1).sqrt()
+            self._fitted_smoothing = (-excess.log2() / 2).round().exp2()
+        else:
+            self.add_note(NOT_REACHED)
+
+    def _quantize(self, weight: torch.Tensor) -> Iterable[QuantizedMatrix]:
+        from sglang_accel_plugins.quant.algorithms.on_load import quantize_in_slabs
+
+        if self.smoothing is not None:  # Releasing the weights' memory loses it too.
+            weight = weight / self.smoothing.copy_(self._fitted_smoothing).to(weight.dtype)
+        return quantize_in_slabs(weight, self.scheme, self.k, self.group)
 
     def _write(self, first_output: int, matrix: QuantizedMatrix) -> None:
         weight, stop = self.weight, first_output + len(matrix.codes)
@@ -86,7 +111,7 @@ class W8a8Linear(QuantizedLinear):
         rows, rest = as_rows(x), (bias, self.layer.dtype, self.gated_scale)
         out: torch.Tensor
         if self.on_gpu:
-            given = (rows, self.scheme.activations, self.input_scale)
+            given = (rows, self.scheme.activations, self.input_scale, self.smoothing)
             out = torch.ops.sglang_accel.w8a8_gemm(*given, *self.weight, *rest, self.counters)
         else:
             codes, scale = self.reference_activations(rows)
@@ -103,5 +128,6 @@ class W8a8Linear(QuantizedLinear):
             return quantize_per_token(x)
         from sglang_accel_plugins.quant.algorithms.on_load import quantize
 
-        quantized = quantize(x, self.scheme)
+        smoothed = x if self.smoothing is None else (x * self.smoothing).to(x.dtype)
+        quantized = quantize(smoothed, self.scheme)
         return quantized.codes, quantized.scales.contiguous()

@@ -109,7 +109,9 @@ def _activation_checks(linear: QuantizedLinear, m: int) -> Iterator[bool]:
         exact = reference.quantize_per_token(x, torch.float32)
         yield from map(is_rounded, launch.quantize_per_token(x), exact)
     elif isinstance(linear, W8a8Linear) and linear.scheme.activations != "16-bit":
-        made = launch.quantize_as_torchao(x, linear.weight.codes.dtype, linear.scheme.per_tensor)
+        made = launch.quantize_as_torchao(
+            x, linear.weight.codes.dtype, linear.scheme.per_tensor, linear.smoothing
+        )
         codes, scales = linear.reference_activations(x)
         assert scales is not None
         ours, theirs = made[0].float() * made[1][:, None], codes.float() * scales

@@ -1,6 +1,7 @@
 """A layer with packed weights, and 16-bit activations but for FP8 prefill."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from sglang_accel_plugins.kernels.wna16 import reference
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.quant import prefill
-from sglang_accel_plugins.quant.layers.base import QuantizedLinear
+from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLinear
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
@@ -41,12 +42,26 @@ class Wna16Linear(QuantizedLinear):
 
             self.scratch_bytes = scratch_bytes(self.weight)
 
-        changes = []
         if (n, k) != (layer.outputs, layer.inputs):
-            changes.append(f"{layer.outputs}x{layer.inputs} padded to {n}x{k}")
+            self.add_note(f"{layer.outputs}x{layer.inputs} padded to {n}x{k}")
         if scheme.group not in (None, self.group):
-            changes.append(f"group {self.group}, since {scheme.group} does not divide {k}")
-        self.note = " and ".join(changes) or None
+            self.add_note(f"group {self.group}, since {scheme.group} does not divide {k}")
+        self._squares: torch.Tensor | None = None
+
+    def calibrate(self, statistics: torch.Tensor | None) -> None:
+        self.awaits_statistics = False
+        if statistics is not None and statistics.any():
+            self._squares = statistics
+        elif statistics is not None:
+            self.add_note(NOT_REACHED)
+
+    def _quantize(self, weight: torch.Tensor) -> Iterable[QuantizedMatrix]:
+        from sglang_accel_plugins.quant.algorithms import on_load
+
+        given = (weight, self.scheme, self.k, self.group)
+        if self.awaits_statistics:
+            return on_load.round_in_slabs(*given)
+        return on_load.quantize_in_slabs(*given, self._squares)
 
     def _write(self, first_output: int, matrix: QuantizedMatrix) -> None:
         weight = self.weight

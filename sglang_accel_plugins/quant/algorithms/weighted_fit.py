@@ -1,0 +1,81 @@
+"""Fit each group's scale and offset by least squares, weighted by each input's importance.
+
+A few inputs of a language model are thousands of times as large as the rest. With a fractional
+offset, a group's grid can pass right through the weights that those inputs meet.
+"""
+
+import functools
+
+import torch
+
+from sglang_accel_plugins.quant.algorithms import grid
+from sglang_accel_plugins.quant.matrix import QuantizedMatrix
+from sglang_accel_plugins.quant.scheme import Scheme
+
+_FLOOR = 0.1
+"""The importance of an input that the text never excited, beside the median one's."""
+_STARTS, _REFINEMENTS = 12, 2
+_MAX_CLIPPED, _ROOM = 1.5, 0.5
+"""What a start may cut off either end of a group's range, or add to it, in steps of the grid."""
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def importance_of(squares: torch.Tensor) -> torch.Tensor:
+    """From each input's sum of squares."""
+    excited = squares[squares > 0]
+    return squares / (excited.median() if len(excited) else 1) + _FLOOR
+
+
+def fit(
+    weight: torch.Tensor, importance: torch.Tensor, scheme: Scheme, group: int
+) -> QuantizedMatrix:
+    top = (1 << scheme.bits) - 1
+    # Rows come last, so that the weighted sums of all groups are one batched GEMM.
+    values = weight.T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    values, shares = values.view(-1, group, len(weight)), importance.view(-1, 1, group)
+    shares = shares / shares.sum(2, keepdim=True)
+    # Values and codes count from the most important weight, so that their sums do not cancel in
+    # fp32. Their unit is plain rounding's step, so that nothing depends on their magnitude.
+    anchor = values.take_along_dim(shares.argmax(2, keepdim=True), 1)
+    values -= anchor
+    low = values.amin(1, keepdim=True)
+    unit = ((values.amax(1, keepdim=True) - low) / top).clamp(min=torch.finfo().tiny)
+    values /= unit
+    low, mean = low / unit, shares @ values
+    codes, scratch = torch.empty_like(values), torch.empty_like(values)
+
+    def regress(first: torch.Tensor) -> torch.Tensor:
+        """Round `codes`, and fit a line: its slope, the mean step from `first`, and its error."""
+        codes.round_().clamp_(first, first + top)
+        mean_code = shares @ codes
+        variance = shares @ torch.mul(codes, codes, out=scratch) - mean_code**2
+        covariance = shares @ torch.mul(codes, values, out=scratch) - mean_code * mean
+        slope = torch.where(variance > 0, covariance / variance, 1)
+        return torch.stack([slope, mean_code - first, -slope * covariance])
+
+    def start(below: float, above: float) -> torch.Tensor:
+        step = 1 - (below + above) / top
+        torch.div(values, step, out=codes)
+        return regress(((low + below) / step).round().clamp(-top, 0))
+
+    best = functools.reduce(_better, (start(*clipped) for clipped in _clippings(top)))
+    for _ in range(_REFINEMENTS):
+        slope, mean_step, _ = best
+        bottom = mean / slope - mean_step
+        torch.addcdiv(bottom.round() - bottom, values, slope, out=codes)
+        best = _better(best, regress(bottom.round()))
+
+    scales = grid.as_stored(best[0] * unit, weight.dtype)
+    bottoms = anchor + mean * unit - best[1] * scales
+    return grid.round_onto(weight, scales[:, 0].T, bottoms[:, 0].T, scheme)
+
+
+def _better(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return torch.where(other[2] < one[2], other, one)
+
+
+def _clippings(top: int) -> list[tuple[float, float]]:
+    """For the low end and the high one, in a Fibonacci lattice. Below zero, a start leaves room."""
+    span, count = min(_MAX_CLIPPED, top / 4) + _ROOM, _STARTS - 1
+    lattice = [((at + 0.5) / count, (at + 0.5) * _GOLDEN % 1) for at in range(count)]
+    return [(0, 0), *((low * span - _ROOM, high * span - _ROOM) for low, high in lattice)]
