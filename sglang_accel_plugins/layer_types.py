@@ -139,17 +139,14 @@ class LinearImplementation(Implementation, ABC):
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Multiply [..., inputs] to [..., outputs]."""
 
-    def measure(self, x: torch.Tensor) -> torch.Tensor:
-        """For `accel_calibration`: a figure for each input, from what `apply` gets.
-
-        The host adds these up over the text.
-        """
+    def measure(self, x: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
+        """For `accel_calibration`: add an input of `apply` to the statistics so far."""
         raise NotImplementedError
 
     def calibrate(self, statistics: torch.Tensor | None) -> None:
-        """Take the sums of `measure`, on the CPU, for each `load` from now on.
+        """Take the last result of `measure`, on the CPU. The host then loads each shard.
 
-        The host then loads all shards, again if need be. None means that the text could not run.
+        It is empty if the text did not reach this layer, and None if the text could not run.
         """
         raise NotImplementedError
 

@@ -9,7 +9,8 @@ import transformers
 from torchao import quantization as ao
 
 from sglang_accel_plugins.host import dry_run
-from tests.support import calibrated, models, packages, reference, schemes
+from sglang_accel_plugins.quant.algorithms import smoothing
+from tests.support import models, packages, reference, schemes
 from tests.support.engines import CPU, from_disk, request, without_bytes
 from tests.support.layers import decoded_int4_checkpoint, relative_error
 
@@ -92,8 +93,8 @@ def test_int8dq_is_torchaos_on_smoothed_inputs(old_host, tmp_path):
         parent, _, own = name.rpartition(".")
         shards = [model.get_submodule(f"{parent}.{shard}") for shard in SHARDS.get(own, [own])]
         weight = torch.cat([shard.weight for shard in shards])
-        by = calibrated.smoothing(outcome.statistics[0][name])
-        torch.testing.assert_close(out, schemes.on_cpu(weight * by, "int8dq")(x / by))
+        by = smoothing.factors(outcome.statistics[0][name])
+        torch.testing.assert_close(out, schemes.on_cpu(weight / by, "int8dq")(x * by))
         if own in SHARDS:
             plain = schemes.on_cpu(weight, "int8dq")(x)
             assert relative_error(out, x @ weight.T) < relative_error(plain, x @ weight.T) / 2

@@ -54,8 +54,3 @@ def load(folder, by_rank, scheme="gemlite-4-64", **place):
             for part, own in zip(parts, by_rank, strict=True):
                 part.copy_(fitted(part, own[in_engine(name)], scheme))
     return model
-
-
-def smoothing(squares):
-    """What int8dq divides each input by: the root of its RMS over the median, as a power of two."""
-    return 2 ** ((squares / squares.median()).clamp(min=1).log2() / 4).round()

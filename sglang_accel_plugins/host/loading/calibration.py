@@ -83,24 +83,23 @@ class Calibration:
 
     def _measure(self, samples: Sequence[list[int]]) -> Statistics:
         methods = self._methods
-        sums: Statistics = {}
+        found: Statistics = {}
 
         def observe(name: str, x: torch.Tensor) -> None:
-            sums[name] += methods[name].implementation.measure(x)
+            if x.numel():
+                found[name] = methods[name].implementation.measure(x, found.get(name))
 
         for name, method in methods.items():
-            layer = method.described
-            sums[name] = torch.zeros(layer.inputs, dtype=torch.float32, device=layer.device)
             method.observer = functools.partial(observe, name)
         try:
             prefill.run(self._runner, samples)
         finally:
             for method in methods.values():
                 method.observer = None
-        for name, total in sums.items():
-            if not total.isfinite().all():
+        for name, own in found.items():
+            if not own.isfinite().all():
                 raise ArithmeticError(f"{name} got NaN or infinite inputs")
-        return {name: total.cpu() for name, total in sums.items()}
+        return {name: found.get(name, torch.empty(0)).cpu() for name in methods}
 
     def _hand_over(self, statistics: Statistics | None) -> None:
         for name, method in self._methods.items():

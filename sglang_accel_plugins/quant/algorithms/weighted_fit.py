@@ -44,26 +44,30 @@ def fit(
     low, mean = low / unit, shares @ values
     codes, scratch = torch.empty_like(values), torch.empty_like(values)
 
-    def regress(first: torch.Tensor) -> torch.Tensor:
-        """Round `codes`, and fit a line: its slope, the mean step from `first`, and its error."""
+    def regress(first: torch.Tensor, step: torch.Tensor | float, leeway: float) -> torch.Tensor:
+        """Round `codes`, and fit a line: its slope, the mean step from `first`, and its error.
+
+        The grid's ends move by at most `leeway` steps, so that no unimportant weight is given up.
+        """
         codes.round_().clamp_(first, first + top)
         mean_code = shares @ codes
         variance = shares @ torch.mul(codes, codes, out=scratch) - mean_code**2
         covariance = shares @ torch.mul(codes, values, out=scratch) - mean_code * mean
-        slope = torch.where(variance > 0, covariance / variance, 1)
-        return torch.stack([slope, mean_code - first, -slope * covariance])
+        change = torch.where(variance > 0, covariance / variance - step, 0)
+        slope = step + change.clamp(-leeway / top, leeway / top)
+        return torch.stack([slope, mean_code - first, slope * (slope * variance - 2 * covariance)])
 
     def start(below: float, above: float) -> torch.Tensor:
         step = 1 - (below + above) / top
         torch.div(values, step, out=codes)
-        return regress(((low + below) / step).round().clamp(-top, 0))
+        return regress(((low + below) / step).round().clamp(-top, 0), step, leeway=1)
 
     best = functools.reduce(_better, (start(*clipped) for clipped in _clippings(top)))
     for _ in range(_REFINEMENTS):
         slope, mean_step, _ = best
         bottom = mean / slope - mean_step
         torch.addcdiv(bottom.round() - bottom, values, slope, out=codes)
-        best = _better(best, regress(bottom.round()))
+        best = _better(best, regress(bottom.round(), slope, leeway=0.25))
 
     scales = grid.as_stored(best[0] * unit, weight.dtype)
     bottoms = anchor + mean * unit - best[1] * scales

@@ -7,7 +7,7 @@ import torch
 
 from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer
 from sglang_accel_plugins.kernels.layout import as_rows
-from sglang_accel_plugins.kernels.norm_act import fp8_tokens, reference
+from sglang_accel_plugins.kernels.norm_act import reference
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -60,11 +60,6 @@ class QuantizedLinear(LinearImplementation):
         for slab in self._quantize(weight):
             self.store(first_output, slab)
             first_output += len(slab.codes)
-
-    def measure(self, x: torch.Tensor) -> torch.Tensor:
-        rows = as_rows(x)
-        values = fp8_tokens.values(rows) if rows.dtype == fp8_tokens.CARRIER else rows.float()
-        return values.square().sum(0)
 
     def fill_at_random(self) -> None:
         """With the values that the host gives its own layers, so that timings compare."""

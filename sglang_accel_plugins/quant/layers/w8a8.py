@@ -9,6 +9,7 @@ from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer, 
 from sglang_accel_plugins.kernels.layout import as_rows
 from sglang_accel_plugins.kernels.norm_act.reference import FP8, quantize_per_token, quantize_static
 from sglang_accel_plugins.kernels.w8a8.reference import ByteWeight, Gemm, gemm
+from sglang_accel_plugins.quant.algorithms import smoothing
 from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLinear
 from sglang_accel_plugins.quant.matrix import CODE_TYPES, QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -33,21 +34,22 @@ class W8a8Linear(QuantizedLinear):
         self.gated_scale: torch.Tensor | None = None
         self._input_scales: dict[int, float] = {}  # By the first output of each stored matrix.
         self.smoothing: torch.Tensor | None = None
-        """What each input is multiplied by, and its weights divided by. Powers of two are exact."""
+        """What each input is multiplied by, and its weights divided by."""
         self._fitted_smoothing = torch.ones(self.k, dtype=torch.float32, device="cpu")
         if scheme.smooths:
             self.smoothing = scales.new_ones(self.k)
             self.stored_bytes += self.smoothing.nbytes
 
+    def measure(self, x: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
+        return smoothing.measure(as_rows(x), self.weight.codes, earlier)
+
     def calibrate(self, statistics: torch.Tensor | None) -> None:
-        """As in SmoothQuant, a large input passes the root of its excess on to its weights."""
         if statistics is None:
             raise AccelError(
                 f"{self.scheme} needs calibration, which failed as logged above. Use int8wo."
             )
         if statistics.any():
-            excess = (statistics / statistics[statistics > 0].median()).clamp(min=1).sqrt()
-            self._fitted_smoothing = (-excess.log2() / 2).round().exp2()
+            self._fitted_smoothing = smoothing.factors(statistics).to(self.layer.dtype)
         else:
             self.add_note(NOT_REACHED)
 

@@ -48,6 +48,12 @@ class Wna16Linear(QuantizedLinear):
             self.add_note(f"group {self.group}, since {scheme.group} does not divide {k}")
         self._squares: torch.Tensor | None = None
 
+    def measure(self, x: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
+        rows = as_rows(x)
+        values = fp8_tokens.values(rows) if rows.dtype == fp8_tokens.CARRIER else rows.float()
+        squares = values.square().sum(0)
+        return squares if earlier is None else earlier + squares
+
     def calibrate(self, statistics: torch.Tensor | None) -> None:
         self.awaits_statistics = False
         if statistics is not None and statistics.any():
