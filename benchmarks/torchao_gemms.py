@@ -26,7 +26,10 @@ TIMER = GraphTimer()
 
 def ours(scheme, weight, count):
     layer = LinearLayer("", weight.shape[1], (len(weight),), **PLACE)
-    linears, quantized = [new_linear(layer, scheme) for _ in range(count)], quantize(weight, scheme)
+    linears, quantized = (
+        [new_linear(layer, scheme, calibrates=scheme.smooths) for _ in range(count)],
+        quantize(weight, scheme),
+    )
     for linear in linears:
         linear.store(0, quantized)
     warm_up("torchao", linears, with_gemlite=False)

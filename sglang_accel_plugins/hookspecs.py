@@ -49,6 +49,8 @@ class EngineInfo:
     """The size of a full prefill batch."""
     calibrates: bool = False
     """Whether the text of `accel_calibration` will run. Not yet known in `accel_check`."""
+    is_dummy: bool = False
+    """Whether the weights are random, as they are for tuning and timing."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _PEEKED_FLAGS = {
     "revision": (),
     "config": (),
     "device": (),
+    "calibration": (),
     "tp_size": ("--tp", "--tensor-parallel-size"),
 }
 

@@ -70,6 +70,9 @@ class ActivePlugins:
         taken = itertools.chain(*self._taken.values())
         return [layer for layer in taken if isinstance(layer, LinearImplementation)]
 
+    def has_taken(self, plugin: str, layer: Implementation) -> bool:
+        return any(each is layer for each in self._taken[plugin])
+
     def offer(self, layer: Layer) -> Any:
         """The implementation of the one plugin that wants `layer`, or None."""
         hook, argument, expected = _HOOKS[type(layer)]

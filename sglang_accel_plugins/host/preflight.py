@@ -57,6 +57,7 @@ def engine_info(server_args: Any, model_config: Any) -> EngineInfo:
         deterministic=resolved.enable_deterministic_inference,
         most_tokens=_max_tokens(resolved),
         calibrates=bool((planned := plan.of(server_args)) and planned.samples),
+        is_dummy=resolved.load_format == "dummy",
     )
 
 

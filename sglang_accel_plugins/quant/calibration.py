@@ -2,12 +2,15 @@
 
 import functools
 import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
-from sglang_accel_plugins import AccelError, CalibrationText, Option, Settings
+from sglang_accel_plugins import CalibrationText, Option, Settings
 from sglang_accel_plugins.quant.algorithms import text_samples
 from sglang_accel_plugins.quant.scheme import Scheme
+
+logger = logging.getLogger(__name__)
 
 OPTION = Option(
     "calibration",
@@ -27,9 +30,8 @@ def text(settings: Settings, scheme: Scheme | None) -> CalibrationText | None:
     if is_off(settings):
         return None
     if scheme is None or not scheme.is_calibrated:
-        if file:
-            what = scheme or "A quantized checkpoint"
-            raise AccelError(f"{what} is not calibrated on load. Drop {OPTION.flag}.")
+        if file:  # No error, since `compare` gives all its variants the same flags.
+            logger.warning("%s does not use %s.", scheme or "A quantized checkpoint", OPTION.flag)
         return None
     count = MAX_TOKENS // _SAMPLE_LENGTH
     own = text_samples.read(Path(file).expanduser(), count, _SAMPLE_LENGTH) if file else None

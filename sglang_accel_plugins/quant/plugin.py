@@ -22,7 +22,7 @@ from sglang_accel_plugins import (
 from sglang_accel_plugins.core.requirements import (
     check_16_bits,
 )
-from sglang_accel_plugins.quant import prefill
+from sglang_accel_plugins.quant import calibration, prefill
 from sglang_accel_plugins.quant.formats.base import Format, Tensors, Weights
 from sglang_accel_plugins.quant.scheme import Scheme
 
@@ -88,7 +88,9 @@ def on_load(
         return LeftAlone(f"fewer than {_MIN_INPUTS} inputs")
     if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
         return LeftAlone("the model keeps it in 32 bits")
-    return new_linear(layer, scheme, prefill.in_fp8(settings), engine.calibrates)
+    # Tuning and timing need the kernels that real weights would get.
+    pretends = engine.is_dummy and scheme.smooths and not calibration.is_off(settings)
+    return new_linear(layer, scheme, prefill.in_fp8(settings), engine.calibrates or pretends)
 
 
 def warm_up(
@@ -102,6 +104,8 @@ def warm_up(
         "fused_norms": Count(sum(part.has_norm for part in parts)),
         "fused_activations": Count(sum(part.has_gate for part in parts)),
     }
+    if any(not isinstance(each, StoredLinear) and each.scheme.is_calibrated for each in linears):
+        details["calibration"] = "none"  # The host replaces this with how it went.
     if engine.device != "cuda":
         return details
     from sglang_accel_plugins.quant.layers.warm_up import warm_up

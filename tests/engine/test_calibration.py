@@ -60,8 +60,8 @@ def test_statistics_are_each_ranks_inputs_on_the_users_text(host, tmp_path):
     model(torch.tensor([tokens]))
     for name, x in inputs.items():
         sums = [rank[calibrated.in_engine(name)] for rank in outcome.statistics]
-        for own in [torch.cat(sums)] if name.endswith(("o_proj", "down_proj")) else sums:
-            torch.testing.assert_close(own, x.square().sum(0), rtol=1e-3, atol=0)
+        for own in [torch.cat(sums, 1)] if name.endswith(("o_proj", "down_proj")) else sums:
+            torch.testing.assert_close(own[0], x.square().sum(0), rtol=1e-3, atol=0)
     reference.assert_matches(result["answers"][1], calibrated.load(folder, outcome.statistics))
 
 
@@ -137,7 +137,6 @@ def test_bad_text_stops_the_launcher(old_host, llama, tmp_path):
         "No such file": ("gemlite-4-64", tmp_path / "absent.txt"),
         "holds no text": ("int4wo-64", empty),
         "the model has no chat template": ("int8dq", chat),
-        "int8wo is not calibrated on load": ("int8wo", chat),
     }
     start = ["--model-path", llama, *dry_run.FLAGS, "--torchao-config"]
     steps = ({"flags": [*start, name, "--calibration", str(f)]} for name, f in refused.values())

@@ -7,7 +7,7 @@ import json
 
 from tests.support import packages
 
-COUNTS = "fp8_prefill=0 fused_norms=4 fused_activations=2 layers=8"
+COUNTS = "fp8_prefill=0 fused_norms=4 fused_activations=2 calibration={} layers=8"
 DRY = ("--device", "cpu")
 
 
@@ -27,15 +27,19 @@ def test_doctor_finds_every_seam(host, tmp_path):
 def test_generate(new_host, llama):
     outcome = new_host.accel("generate", llama, *DRY, "--plugin", "gemlite", "--prompt", "[b]Hi")
     report, _, prompt, text = outcome.output.split("\n", 3)
-    assert f"gemlite: backend=reference scheme=gemlite-32-4-64 {COUNTS}" in report
+    assert (
+        f"gemlite: backend=reference scheme=gemlite-32-4-64 {COUNTS.format('measured')}" in report
+    )
     assert prompt == "> [b]Hi"
     assert text.strip()
     assert outcome.code == 0
 
 
 def test_tune_says_that_a_dry_run_tunes_nothing(old_host, llama):
-    outcome = old_host.accel("tune", llama, *DRY, "--torchao-config", "gemlite-2-32")
-    assert f"scheme=gemlite-32-2-32 {COUNTS}" in outcome.output
+    outcome = old_host.accel("tune", llama, *DRY, "--torchao-config", "gemlite-8-32")
+    assert (
+        f"scheme=gemlite-32-8-32 {COUNTS.format('none: the weights are dummy')}" in outcome.output
+    )
     assert "nothing was tuned" in outcome.output
     assert outcome.code == 0
 

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from tests.support import fp8, models, reference
+from tests.support import calibrated, fp8, models, reference
 from tests.support.comparing import FOUR_BITS, NO_RENDEZVOUS, SUGGESTED, compare, scored
 from tests.support.engines import ACCEL, TIMEOUT
 
@@ -33,7 +33,10 @@ def test_it_tries_what_applies_and_chooses(old_host, tmp_path):
     assert "The command is for a GPU" in outcome.output
 
     stock, packed = runs["stock"], runs[FOUR_BITS]
-    (before, theirs), (after, ours) = (scored(llama, reference.load(llama, b)) for b in (None, 4))
+    before, theirs = scored(llama, reference.load(llama))
+    after, ours = scored(
+        llama, calibrated.load(llama, calibrated.statistics(tmp_path / "cache", 1))
+    )
     assert stock["accuracy"]["perplexity"] == pytest.approx(before, rel=1e-4)
     assert packed["accuracy"] == {
         "tokens": len(ours),

@@ -59,7 +59,7 @@ def test_scheme_matches_torchao(each_scheme, wide, scheme):
         "left_alone": {"the embedding and the head stay 16-bit": 2},
         "notes": {},
         "ranks": 1,
-    }
+    } | ({"calibration": "none"} if scheme.startswith("int4") else {})
 
 
 SPY = """
@@ -103,7 +103,10 @@ def test_int8dq_is_torchaos_on_smoothed_inputs(old_host, tmp_path):
 def test_int8dq_without_calibration_has_16_bit_inputs(old_host, llama, tmp_path):
     saved = schemes.save(models.llama(), tmp_path, schemes.config("int8dq"))
     steps = [engine(saved), engine(llama, torchao_config="int8dq", calibration="none")]
-    for result in old_host.script(*steps)[0]:
+    steps.append(engine(llama, [], torchao_config="int8dq", load_format="dummy"))
+    *results, dummy = old_host.script(*steps)[0]
+    assert not dummy["info"]["accel_plugins"]["torchao"]["notes"], "tuning needs the int8 kernels"
+    for result in results:
         report = check(result, on_load(llama, "int8wo"))
         assert report["scheme"] == "int8dq"
         assert report["notes"] == {"16-bit inputs, since it is not calibrated": 8}

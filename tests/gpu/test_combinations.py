@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support import fp8, models, reference
+from tests.support import calibrated, fp8, models, reference
 from tests.support.engines import GPU, from_disk, request
 from tests.support.setups import SETUPS
 
@@ -17,7 +17,12 @@ WITH_WEIGHTS = {
     name: SETUPS[name] for name in ("gemlite", "torchao", "torchao checkpoint", "modelopt-fp8")
 } | {
     "FP8 prefill": dataclasses.replace(
-        SETUPS["gemlite"], keywords={"torchao_config": "gemlite-4-64", "torchao_prefill": "fp8"}
+        SETUPS["gemlite"],
+        keywords={
+            "torchao_config": "gemlite-4-64",
+            "torchao_prefill": "fp8",
+            "calibration": "none",
+        },
     )
 }
 ON_ONE_GPU = {name: setup for name, setup in SETUPS.items() if name != "te-overlap"}
@@ -40,6 +45,7 @@ def serve(old_host, tmp_path_factory):
         results, outcome = old_host.script(step, dry=False, variables=cache)
         assert results, outcome.log
         assert results[0]["info"]["accel_plugins"][setup.plugin]["layers"]
+        answers.statistics = outcome.statistics if setup == SETUPS["gemlite"] else ()
         return results[0]["answers"]
 
     return answers
@@ -72,7 +78,13 @@ def test_captured_graphs_see_an_update(serve, trained, tmp_path, setup):
     assert [done for done, *_ in answers[2::3]] == [False, False, False, True]
     for after in kept:
         assert_same(after, before)
-    assert_same(updated, serve(setup, new, GENERATE))
+    if serve.statistics:  # The update keeps them, where another engine would measure its own.
+        model = calibrated.load(new, serve.statistics, dtype=torch.float16, device="cuda").float()
+        scored = [answer for [answer] in updated]
+        distance = reference.engine_logprobs(scored) - reference.logprobs(model, scored)
+        assert distance.abs().mean() < 0.002
+    else:
+        assert_same(updated, serve(setup, new, GENERATE))
     assert updated[0][0]["output_ids"] != before[0][0]["output_ids"]
 
 
@@ -102,7 +114,7 @@ def test_speculative_decoding(serve, trained, tmp_path, setup):
     [drafted], [plain] = serve(setup, folder, calls, **speculation), serve(setup, folder, calls)
     assert sum(answer["meta_info"]["spec_num_correct_drafts"] for answer in drafted)
 
-    model = setup.load(folder, 1)
+    model = setup.model(folder, 1, serve.statistics)
     with torch.no_grad():
         ours, yardstick = (
             (reference.engine_logprobs(answers) - reference.logprobs(model, answers)).abs().mean()

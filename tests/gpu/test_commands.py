@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from tests.support import models, reference
+from tests.support import calibrated, models, reference
 from tests.support.comparing import FOUR_BITS, SUGGESTED, compare, scored
 from tests.support.engines import ACCEL, GPU, TIMEOUT, as_flags
 
@@ -26,10 +26,12 @@ def test_compare_tries_what_applies_and_chooses(old_host, tmp_path):
         assert list(run["batches"]) == ["1", "16"]
         assert run["load_peak_bytes"] >= run["weight_bytes"] > 0
 
-    (before, theirs), (after, ours) = (
-        scored(folder, reference.load(folder, bits, dtype=torch.float16, device="cuda").float())
-        for bits in (None, 4)
+    place, statistics = (
+        {"dtype": torch.float16, "device": "cuda"},
+        calibrated.statistics(tmp_path / "cache", 1),
     )
+    before, theirs = scored(folder, reference.load(folder, **place).float())
+    after, ours = scored(folder, calibrated.load(folder, statistics, **place).float())
     packed = runs[FOUR_BITS]["accuracy"]
     # fp16 moves a log-probability by about 0.001, and may turn a near tie.
     assert runs["stock"]["accuracy"]["perplexity"] == pytest.approx(before, rel=0.003)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import models, packages, reference
+from tests.support import calibrated, models, packages, reference
 from tests.support.engines import GPU, request
 
 pytestmark = pytest.mark.gpu
@@ -33,7 +33,7 @@ def check(host, folder, scheme, dtype, settings, variables=None):
 
     answers = [answer for batch in results[0]["answers"] for answer in batch]
     place = {"dtype": getattr(torch, dtype), "device": "cuda"}
-    quantized = reference.load(folder, bits=4, **place)
+    quantized = calibrated.load(folder, outcome.statistics, scheme, **place)
     rounded = reference.logprobs(quantized, answers)
     exact = reference.logprobs(quantized.float(), answers)
     unquantized = reference.logprobs(reference.load(folder, **place).float(), answers)
@@ -54,6 +54,7 @@ def test_with_cuda_graphs_then_a_warm_restart_without_them(old_host, trained, tm
     cold, _ = check(old_host, trained, "gemlite-32-4-64", "float16", {}, cache)
     warm, _ = check(old_host, trained, "gemlite-32-4-64", "float16", NO_GRAPHS, cache)
     assert (cold["tuned"], warm["tuned"]) == (4, 0)
+    assert (cold["calibration"], warm["calibration"]) == ("measured", "cached")
     assert warm["kernels"] == cold["kernels"]
 
 
@@ -70,15 +71,14 @@ def test_with_torch_compile(new_host, trained):
 
 
 def test_nothing_is_fused_that_lora_reads(old_host, trained, tmp_path):
-    model, tensors = reference.load(trained, bits=4, dtype=torch.float16, device="cuda").float(), {}
-    without = reference.load(trained, bits=4, device="cuda")
+    tensors, changes = {}, {}
     targets = ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
-    for name, module in model.named_modules():
+    for name, module in reference.load(trained).named_modules():
         if name.endswith(tuple(targets)):
             b, a = (
                 0.03 * torch.randn(size, 16, device="cuda").half() for size in module.weight.shape
             )
-            module.weight += b.float() @ a.float().T
+            changes[name] = b.float() @ a.float().T
             tensors[f"base_model.model.{name}.lora_A.weight"] = a.T.contiguous()
             tensors[f"base_model.model.{name}.lora_B.weight"] = b
     save_file(tensors, tmp_path / "adapter_model.safetensors")
@@ -89,7 +89,13 @@ def test_nothing_is_fused_that_lora_reads(old_host, trained, tmp_path):
     lora = {"lora_paths": [f"own={tmp_path}"], "lora_backend": "triton"}
     calls = [["generate", request(BATCHES[0]) | {"lora_path": ["own"]}]]
     step = {"engine": GPU | NO_GRAPHS | keywords | lora, "calls": calls}
-    [result], _ = old_host.script(step, dry=False)
+    [result], outcome = old_host.script(step, dry=False)
+    place = {"dtype": torch.float16, "device": "cuda"}
+    model, without = (
+        calibrated.load(trained, outcome.statistics, **place).float() for _ in range(2)
+    )
+    for name, change in changes.items():
+        model.get_submodule(name).weight += change
     report, [answers] = result["info"]["accel_plugins"]["gemlite"], result["answers"]
     assert (report["layers"], report["fused_norms"], report["fused_activations"]) == (8, 0, 0)
     ours, exact = reference.engine_logprobs(answers), reference.logprobs(model, answers)

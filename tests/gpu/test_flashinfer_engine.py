@@ -79,7 +79,9 @@ def test_with_torch_compile(new_host, tmp_path):
 
 def test_with_gemlite(old_host, tmp_path):
     families.save("llama", tmp_path)
-    answers, report, _ = serve(old_host, tmp_path, torchao_config="gemlite-4-64")
+    answers, report, _ = serve(
+        old_host, tmp_path, torchao_config="gemlite-4-64", calibration="none"
+    )
     assert (report["gemlite"]["layers"], report["flashinfer"]["layers"]) == (8, 7)
     rounded = reference.load(tmp_path, bits=4, dtype=torch.float16, device="cuda")
     exact = reference.load(tmp_path, bits=4, dtype=torch.float16, device="cuda").float()

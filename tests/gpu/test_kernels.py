@@ -18,12 +18,12 @@ DTYPES = [torch.float16, torch.bfloat16]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("packing", "bits"), list(itertools.product((8, 16, 32), (2, 4, 8))))
+@pytest.mark.parametrize(("packing", "bits"), list(itertools.product((8, 16, 32), (4, 8))))
 def test_every_format(packing, bits, dtype):
     linear, _ = packed_linear(f"gemlite-{packing}-{bits}-64", 512, 1536, dtype, "cuda")
     ran = check_every_kernel(linear.weight, (1, 3, 16, 31, 130))
     always = {"fused", "unpack", "gemlite-gemv", "gemlite-gemm"}
-    assert ran == (ours(*always) if packing == 32 and bits > 2 else always)
+    assert ran == (ours(*always) if packing == 32 else always)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_gated_gemms(scheme, inner, dtype):
     [
         ("gemlite-4-64", 4096, 4160),
         ("gemlite-4-32", 16, 32),
-        ("gemlite-2-32", 208, 640),
+        ("gemlite-16-4-32", 208, 640),
         ("gemlite-8-8-32", 272, 96),
         ("gemlite-4-256", 1040, 2048),
         ("gemlite-4-None", 256, 4160),

@@ -43,7 +43,7 @@ def test_no_row_count_compiles_after_warm_up(linear, monkeypatch):
         x, bias = random(rows, 1000), random(1000)
         assert relative_error(linear.apply(x, bias), expected(linear, x, bias)) < EPS, rows
     assert not compiled
-    warm_up([packed_linear("gemlite-16-2-512", 16, 1024, torch.float16, "cuda")[0]])
+    warm_up([packed_linear("gemlite-16-8-512", 16, 1024, torch.float16, "cuda")[0]])
     assert compiled, "the hook does see compiles"
 
 

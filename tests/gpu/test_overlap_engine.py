@@ -62,7 +62,11 @@ def save(folder, weights):
         models.save(model, folder)
         bits = 4 if weights == "4-bit" else None
         exact, rounded = (reference.load(folder, bits, ranks=2, **place) for _ in range(2))
-        return engine | ({"torchao_config": "gemlite-4-64"} if bits else {}), exact.float(), rounded
+        return (
+            engine | ({"torchao_config": "gemlite-4-64", "calibration": "none"} if bits else {}),
+            exact.float(),
+            rounded,
+        )
 
     fp8.save(model, folder, fp8.STATIC)
     exact, rounded = fp8.load(folder, 2, device="cuda"), fp8.load(folder, 2, **place)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import models, profiles, reference
+from tests.support import calibrated, models, profiles, reference
 from tests.support.engines import GPU, request
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +22,7 @@ def check(host, folder, traces, dtype, **settings):
     keywords = {"model_path": folder, "torchao_config": "gemlite-4-64", "torchao_prefill": "fp8"}
     calls = [SHORT, *LONG, *profiles.around(LONG[-1:], traces, ["GPU"])]
     step = {"engine": GPU | keywords | {"dtype": dtype} | settings, "calls": calls}
-    [result], _ = host.script(step, dry=False)
+    [result], outcome = host.script(step, dry=False)
     report = result["info"]["accel_plugins"]["gemlite"]
     assert [report[key] for key in ("fp8_prefill", "fused_norms", "fused_activations")] == [8, 4, 2]
     kernels = profiles.events(traces)
@@ -31,7 +31,9 @@ def check(host, folder, traces, dtype, **settings):
 
     short, *long = result["answers"][: 1 + len(LONG)]
     for label, answers in {"short": short, "long": [answer for [answer] in long]}.items():
-        model = reference.load(folder, bits=4, dtype=getattr(torch, dtype), device="cuda")
+        model = calibrated.load(
+            folder, outcome.statistics, dtype=getattr(torch, dtype), device="cuda"
+        )
         rounded = reference.logprobs(reference.with_fp8_prefill(model), answers)
         exact = reference.logprobs(model.float(), answers)
         unquantized = reference.logprobs(reference.load(folder, device="cuda"), answers)

@@ -42,7 +42,7 @@ def test_every_kernel_on_odd_shapes(scheme, hidden, inner, dtype, gated):
     assert ran - {"hopper-waves"} == ours("unpack")
 
 
-@pytest.mark.parametrize("scheme", ["gemlite-8-4-64", "gemlite-16-2-32"])
+@pytest.mark.parametrize("scheme", ["gemlite-8-4-64", "gemlite-16-4-32"])
 def test_other_formats_are_dequantized(scheme):
     linear, _ = packed_linear(scheme, 208, 640, torch.bfloat16, "cuda", True)
     assert check_every_kernel(linear.weight, (129, 2050)) == {"unpack"}

@@ -8,7 +8,7 @@ import transformers
 
 from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
 from sglang_accel_plugins.quant.algorithms import text_samples
-from tests.support import fp8, models, reference, schemes
+from tests.support import fp8, models, published, reference, schemes
 from tests.support.engines import ACCEL, GPU, as_flags, request
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +36,7 @@ SCHEMES = {
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_scores_and_text(old_host, tmp_path, scheme, dtype):
     (plugin, load), source = SCHEMES[scheme], models.smollm2()
-    folder, flags = source, ["--torchao-config", scheme]
+    folder, flags = source, ["--torchao-config", scheme, "--calibration", "none"]
     if scheme == "FP8":
         folder, flags = str(tmp_path / "fp8"), []
         assert old_host.accel("quantize", source, folder, "--samples", 32).code == 0
@@ -66,3 +66,30 @@ def test_scores_and_text(old_host, tmp_path, scheme, dtype):
     if dtype == "float16":  # In bf16, rounding moves the scores as far as 8-bit weights do.
         ours = reference.engine_logprobs(answers)
         assert (ours - exact).abs().mean() < (unquantized - exact).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "is_saved", "most"),
+    [("gemlite-32-4-64", False, 0.10), ("int4wo-64", False, 0.10), ("int4wo-64", True, 0.085)],
+)
+def test_calibrated_4_bits_stay_near_the_unquantized_model(
+    old_host, tmp_path, scheme, is_saved, most
+):
+    keywords = {"model_path": models.smollm2(), "torchao_config": scheme}
+    if is_saved:
+        keywords = {"model_path": str(tmp_path / "saved")}
+        made = old_host.accel(
+            "quantize", models.smollm2(), tmp_path / "saved", "--algorithm", scheme
+        )
+        assert made.code == 0
+    texts = published.texts()
+    step = {
+        "engine": GPU | keywords | {"dtype": "bfloat16", "enable_return_hidden_states": True},
+        "calls": [["generate", published.request(samples)] for samples in texts.values()],
+    }
+    [result], _ = old_host.script(step, dry=False)
+    [report] = result["info"]["accel_plugins"].values()
+    assert (report["backend"], report["layers"]) == ("triton", 120)
+    assert report.get("calibration") == (None if is_saved else "measured")
+    pairs = zip(texts.values(), result["answers"], strict=True)
+    assert max(published.kl(*pair, device="cuda") for pair in pairs) <= most

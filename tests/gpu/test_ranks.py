@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.support import models, one_gpu, packages, reference
+from tests.support import calibrated, models, one_gpu, packages, reference
 from tests.support.engines import GPU, request
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +42,6 @@ def test_ranks_with_an_empty_cache_end_up_with_the_same_plans(old_host, tmp_path
     assert first == second
     assert len(first) == report["tuned"] == 4
     [answers] = results[0]["answers"]
-    model = reference.load(folder, bits=4, ranks=2, dtype=torch.float16, device="cuda").float()
+    model = calibrated.load(folder, outcome.statistics, dtype=torch.float16, device="cuda").float()
     distance = reference.engine_logprobs(answers) - reference.logprobs(model, answers)
     assert distance.abs().mean() < 0.005  # fp16's rounding costs this model 0.001.

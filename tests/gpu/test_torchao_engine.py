@@ -5,7 +5,8 @@ import torch
 import transformers
 from torchao import quantization as ao
 
-from tests.support import models, reference, schemes
+from sglang_accel_plugins.quant.algorithms import smoothing
+from tests.support import calibrated, models, reference, schemes
 from tests.support.engines import GPU, request
 
 pytestmark = pytest.mark.gpu
@@ -29,7 +30,7 @@ def serve(host, folder, dtype, variables=None, **settings):
     assert outcome.code == 0
     report = results[0]["info"]["accel_plugins"]["torchao"]
     assert (report["backend"], report["layers"]) == ("triton", 8)
-    return [answer for batch in results[0]["answers"] for answer in batch], report, outcome.log
+    return [answer for batch in results[0]["answers"] for answer in batch], report, outcome
 
 
 def check(label, answers, load, trained):
@@ -46,16 +47,28 @@ def check(label, answers, load, trained):
 
 def check_on_load(host, trained, scheme, variables=None, **settings):
     dtype = "bfloat16" if scheme.startswith(ONLY_BFLOAT16) else "float16"
-    answers, report, log = serve(host, trained, dtype, variables, torchao_config=scheme, **settings)
+    settings |= {"torchao_config": scheme, "calibration": None if scheme == "int8dq" else "none"}
+    answers, report, outcome = serve(host, trained, dtype, variables, **settings)
     assert (report["scheme"], report["notes"]) == (scheme, {})
-    assert report["kernel"] in log
+    assert report["kernel"] in outcome.log
 
     def load(gemm):
         model = reference.load(trained, dtype=getattr(torch, dtype), device="cuda")
-        return schemes.replace_projections(model, lambda w: gemm(schemes.quantized(w, scheme)))
+        factors = {
+            name: smoothing.factors(own[calibrated.in_engine(name)]).to(module.weight)
+            for own in outcome.statistics
+            for name, module in model.named_modules()
+            if name.endswith("_proj")
+        }
+        for name, by in factors.items():
+            model.get_submodule(name).weight /= by
+        schemes.replace_projections(model, lambda w: gemm(schemes.quantized(w, scheme)))
+        for name, by in factors.items():
+            model.get_submodule(name).register_forward_pre_hook(lambda _, x, by=by: x[0] * by)
+        return model
 
     check(f"{host.version} {scheme} {dtype}", answers, load, trained)
-    return log
+    return outcome.log
 
 
 @pytest.mark.parametrize("scheme", schemes.ALL)
@@ -75,13 +88,13 @@ def test_checkpoint_with_settings_for_each_module(new_host, trained, tmp_path):
     configs = {
         r"re:.*0\.self_attn\.k_proj": schemes.config("fp8dq-per_tensor"),
         r"re:.*\.down_proj": schemes.config("fp8dq-per_row"),
-        r"re:.*\.o_proj": schemes.config("int8dq"),
+        r"re:.*\.o_proj": schemes.config("int8wo"),
         r"re:.*\.[qkvgu]\w*_proj": schemes.config("int4wo-128"),
     }
     model = transformers.AutoModelForCausalLM.from_pretrained(trained, dtype=torch.bfloat16)
     folder = schemes.save(model, tmp_path, ao.FqnToConfig(configs), device="cuda")
     answers, report, _ = serve(new_host, folder, "bfloat16")
-    assert report["scheme"] == "fp8dq-per_row+fp8dq-per_tensor+int4wo-128+int8dq"
+    assert report["scheme"] == "fp8dq-per_row+fp8dq-per_tensor+int4wo-128+int8wo"
     assert (report["notes"], report["decoded"]) == ({"shards in different schemes": 1}, 0)
 
     def load(gemm):

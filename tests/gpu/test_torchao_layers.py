@@ -147,3 +147,17 @@ def test_chain_of_gemms_gives_the_same_every_time():
         for _ in range(200):
             graph.replay()
             assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_int8_activations_are_smoothed_in_the_kernel(dtype):
+    linear, weight = torchao_linear("int8dq", 256, 1000, dtype, "cuda")
+    x = with_outliers(64, 1000, dtype)
+    linear.calibrate(linear.measure(x, None).cpu())
+    linear.load(0, weight)
+    assert linear.smoothing.min() < 0.5
+    warm_up([linear])
+    by = linear.smoothing.to(dtype)
+    expected = schemes.own(schemes.quantized((weight / by).float(), "int8dq"))((x * by).float())
+    exact = x.float() @ weight.float().T
+    assert relative_error(linear.apply(x, None), exact) < 1.2 * relative_error(expected, exact)

@@ -25,10 +25,10 @@ def files(cache):
     return sorted(cache.glob("calibration/*.safetensors"), key=lambda file: file.stat().st_mtime_ns)
 
 
-def statistics(cache):
-    """The newest of each rank."""
+def statistics(cache, oldest=None):
+    """The newest of each rank, or the newest among so many of the oldest files."""
     by_rank = {}
-    for file in files(cache):
+    for file in files(cache)[:oldest]:
         with safetensors.safe_open(file, "pt") as opened:
             rank, _ = json.loads(opened.metadata()["key"])["rank"]
         by_rank[rank] = safetensors.torch.load(file.read_bytes())
@@ -40,9 +40,9 @@ def in_engine(name):
     return f"{parent}.{_FUSED.get(own, own)}"
 
 
-def fitted(weight, squares, scheme):
+def fitted(weight, statistics, scheme):
     scheme, k = SCHEMES.get(scheme) or parse(scheme), weight.shape[1]
-    slabs = on_load.quantize_in_slabs(weight, scheme, k, math.gcd(scheme.group or k, k), squares)
+    slabs = on_load.quantize_in_slabs(weight, scheme, k, math.gcd(scheme.group or k, k), statistics)
     return torch.cat([slab.dequantize() for slab in slabs])
 
 

@@ -26,7 +26,8 @@ SUGGESTED = {  # For a 16-bit model, with the plugins that each turns on.
 def compare(host, folder, *arguments, device="cpu"):
     (folder / "own.txt").write_text("\r\n\r\n".join(PARAGRAPHS), encoding="utf-8-sig")
     flags = ("--device", device, "--text", folder / "own.txt", "--json", folder / "out.json")
-    settings = {"variables": NO_RENDEZVOUS, "warm": device == "cpu", "timeout": 3 * TIMEOUT}
+    variables = NO_RENDEZVOUS | {"SGLANG_ACCEL_CACHE_DIR": str(folder / "cache")}
+    settings = {"variables": variables, "warm": device == "cpu", "timeout": 3 * TIMEOUT}
     outcome = host.accel("compare", *arguments, *flags, **settings)
     document = json.loads((folder / "out.json").read_text())
     return outcome, document, {run["name"]: run for run in document["runs"]}

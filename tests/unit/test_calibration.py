@@ -124,7 +124,7 @@ def test_force_never_replaces_the_source_or_other_files(tmp_path, capsys):
     for out, message in {
         ".": "would replace",
         "model": "would replace",
-        "notes": "is no ModelOpt checkpoint",
+        "notes": "is no checkpoint that quantize writes",
         "new": "is already quantized",
     }.items():
         assert cli.main(["quantize", str(tmp_path / "model"), str(tmp_path / out), "--force"]) == 1

@@ -217,3 +217,11 @@ def test_a_killed_engines_locks_are_freed_without_a_word_after_the_choice(tmp_pa
     assert done.stderr == ""
     assert done.stdout.startswith("/mp-")
     assert not Path("/dev/shm", f"sem.{done.stdout.strip()[1:]}").exists()
+
+
+def test_text_that_is_calibrated_on_is_not_scored(tmp_path):
+    (file := tmp_path / "own.txt").write_bytes(accuracy.SCORING_TEXT.read_bytes())
+    for scored in (None, file):
+        with pytest.raises(AccelError, match="both calibrated on and scored"):
+            accuracy.check_unseen(scored, str(file))
+    accuracy.check_unseen(file, "none")

@@ -6,7 +6,7 @@ import torch
 from sglang_accel_plugins import LinearLayer
 from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
 from sglang_accel_plugins.gemlite.scheme import parse
-from sglang_accel_plugins.quant.algorithms import grid, smoothing, text_samples
+from sglang_accel_plugins.quant.algorithms import grid, smoothing, text_samples, weighted_fit
 from sglang_accel_plugins.quant.algorithms.gptq import Gptq
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
 from sglang_accel_plugins.quant.layers.select import new_linear
@@ -31,8 +31,9 @@ def layer(name, weight, statistics):
     return linear
 
 
-def served(name, weight, statistics):
+def served(name, weight, squares):
     identity = torch.eye(weight.shape[1], dtype=weight.dtype)
+    statistics = None if squares is None else squares.expand(2, -1)
     return layer(name, weight, statistics).apply(identity, None).T
 
 
@@ -83,6 +84,15 @@ def test_a_layer_that_text_does_not_reach_says_so(weight, name):
     assert relative_error(linear.apply(torch.eye(256), None).T, weight) < 0.1
 
 
+def test_the_fit_keeps_the_small_inputs_of_a_rare_token(weight):
+    """Its one large input is no larger than the other tokens' inputs."""
+    x = torch.randn(1000, 256)
+    x[0] *= 1e-3
+    x[0, 7], x[1] = 1, 0
+    linear = layer("gemlite-4-64", weight, weighted_fit.measure(x))
+    assert (linear.apply(x[:1], None) - x[:1] @ weight.T).norm() < 0.02 * weight[:, 7].norm()
+
+
 def test_smoothing_keeps_the_small_inputs_of_a_rare_token(weight):
     weight[:, 7] = 0
     x = torch.randn(500, 256)
@@ -108,7 +118,7 @@ def test_gptq_beats_the_fit_on_other_tokens(weight, tokens):
     x[:tokens, 9] = 0
     seen, unseen = x[:tokens], x[tokens:]
     solved = Gptq(seen).quantize(weight, scheme, 64)
-    fitted = calibrated.fitted(weight, seen.square().sum(0), "int4wo-64")
+    fitted = calibrated.fitted(weight, weighted_fit.measure(seen), "int4wo-64")
     ours, theirs = ((unseen @ (own - weight).T).norm() for own in (solved.dequantize(), fitted))
     assert ours < 0.7 * theirs
     assert (solved.codes.min(), solved.codes.max()) == (-8, 7)

@@ -39,7 +39,7 @@ def build(source, kernel, capability, dtype, word, bits, kind, **types):
     [
         ("fp16", "i32", 4, "centered"),
         ("bf16", "u8", 8, "plain"),
-        ("bf16", "i16", 2, "plain"),
+        ("bf16", "i16", 4, "plain"),
         ("bf16", "i32", 8, "fp8"),
     ],
 )

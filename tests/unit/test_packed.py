@@ -22,7 +22,7 @@ def test_low_bits_come_first(packing, words):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("packing", "bits", "group"), list(itertools.product((8, 16, 32), (2, 4, 8), (32, 128, None)))
+    ("packing", "bits", "group"), list(itertools.product((8, 16, 32), (4, 8), (32, 128, None)))
 )
 def test_weights_are_those_of_torchao(packing, bits, group, dtype):
     linear, weight = packed_linear(f"gemlite-{packing}-{bits}-{group}", 48, 384, dtype)

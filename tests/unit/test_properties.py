@@ -23,7 +23,7 @@ from sglang_accel_plugins.torchao import parse as parse_torchao
 from tests.support.schemes import INT4_CHECKPOINTS
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
-PACKINGS, BITS = st.sampled_from([8, 16, 32]), st.sampled_from([2, 4, 8])
+PACKINGS, BITS = st.sampled_from([8, 16, 32]), st.sampled_from([4, 8])
 GROUPS = st.none() | st.integers(5, 20).map(lambda n: 1 << n)
 SCHEMES = st.builds("gemlite-{}-{}-{}".format, PACKINGS, BITS, GROUPS)
 WORDS = st.from_regex(

@@ -13,7 +13,7 @@ from sglang_accel_plugins.gemlite.scheme import parse
         ("gemlite-8-4-64", (8, 4, 64)),
         ("gemlite-8-64", (32, 8, 64)),
         ("gemlite-8-8-32", (8, 8, 32)),
-        ("gemlite-16-2-1024", (16, 2, 1024)),
+        ("gemlite-16-4-1024", (16, 4, 1024)),
         ("gemlite-4-None", (32, 4, None)),
     ],
 )
@@ -41,8 +41,14 @@ def test_names(name, fields):
     ids=lambda tail: repr(tail[:12]),
 )
 def test_bad_names_list_the_valid_ones(tail):
-    with pytest.raises(AccelError, match="packing 8, 16 or 32; bits 2, 4 or 8"):
+    with pytest.raises(AccelError, match="packing 8, 16 or 32; bits 4 or 8"):
         parse("gemlite" + tail)
+
+
+@pytest.mark.parametrize("name", ["gemlite-2-64", "gemlite-8-2-32", "gemlite-2-None"])
+def test_two_bits_are_refused(name):
+    with pytest.raises(AccelError, match=r"2 bits more than double .* Use gemlite-32-4-64"):
+        parse(name)
 
 
 @pytest.mark.parametrize(

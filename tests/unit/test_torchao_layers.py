@@ -35,7 +35,8 @@ def test_gemm_is_that_of_torchao(scheme):
     assert relative_error(x @ weight.T, expected) > 3e-3
     assert linear.apply(x[:0], None).shape == (0, 5, 48)
     assert linear.note is None
-    assert linear.stored_bytes <= weight.numel() * (0.75 if "int4" in scheme else 1.02)
+    smoothing = 4 * weight.shape[1] * (scheme == "int8dq")
+    assert linear.stored_bytes - smoothing <= weight.numel() * (0.75 if "int4" in scheme else 1.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -54,6 +54,8 @@ def main(arguments: Sequence[str]) -> int:
     text = accuracy.read_text(options.text, workload.samples)
     prefer = options.prefer or ("memory" if dry else "speed")
     planned = variants.plan(shared, options.variant or (), options.baseline, device)
+    for variant in planned:
+        accuracy.check_unseen(options.text, host_flags.peek(variant.flags).calibration)
 
     model, runs, stock_scores = host_flags.peek(shared).model_path, [], None
     document = {

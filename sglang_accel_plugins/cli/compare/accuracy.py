@@ -1,5 +1,6 @@
 """An engine's perplexity on a text, and its agreement with stock SGLang."""
 
+import filecmp
 import math
 import statistics
 from collections.abc import Sequence
@@ -30,6 +31,15 @@ def read_text(file: Path | None, count: int) -> list[text_samples.Passage]:
     if all(isinstance(each.content, str) for each in text):  # No token is shorter than a byte.
         _check_enough(sum(len(str(each.content).encode(errors="replace")) for each in text))
     return text
+
+
+def check_unseen(file: Path | None, calibration: str | None) -> None:
+    seen = Path(calibration or "").expanduser()
+    if seen.is_file() and filecmp.cmp(file or SCORING_TEXT, seen, shallow=False):
+        raise AccelError(
+            f"{calibration} would be both calibrated on and scored, which flatters the result. "
+            "Give --text another file."
+        )
 
 
 def _check_enough(tokens: int) -> None:

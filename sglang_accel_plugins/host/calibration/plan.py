@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_accel_plugins.core.manager import Plugin
-from sglang_accel_plugins.errors import explain
+from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.hookspecs import CalibrationText, EngineInfo
 from sglang_accel_plugins.host import flags, seams
 
@@ -33,6 +33,8 @@ def of(server_args: Any) -> Plan | None:
 def make(plugin: Plugin, server_args: Any, engine: EngineInfo) -> None:
     """The plan goes to the ranks with `server_args`."""
     if text := plugin.ask("accel_calibration", settings=flags.settings_of(server_args)):
+        if (other := of(server_args)) and other.plugin != plugin.name:
+            raise AccelError(f"The plugins {other.plugin} and {plugin.name} cannot both calibrate.")
         server_args._accel_calibration = plan = _plan(plugin.name, text, server_args, engine)
         if plan.obstacle:
             warn(plugin.name, plan.obstacle)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.errors import explain
 from sglang_accel_plugins.host import flags, seams
 from sglang_accel_plugins.host.calibration import plan, prefill
@@ -24,17 +25,19 @@ logger = logging.getLogger(__name__)
 
 
 class Calibration:
-    def __init__(self, runner: Any, planned: plan.Plan, weights: ModelWeights) -> None:
+    def __init__(
+        self, runner: Any, planned: plan.Plan, weights: ModelWeights, active: ActivePlugins
+    ) -> None:
         self._runner, self._plan, self._weights = runner, planned, weights
         self._cache: StatisticsCache | None = None
         self.plugin = planned.plugin
         self.outcome = planned.obstacle and f"none: {planned.obstacle}"
         """For the report. None while the text has yet to run."""
-
-    @property
-    def _methods(self) -> dict[str, Any]:
-        loaders = self._weights.linears.loaders
-        return {loader.layer.name: module.quant_method for module, loader in loaders.items()}
+        self._methods = {
+            loader.layer.name: module.quant_method
+            for module, loader in weights.linears.loaders.items()
+            if active.has_taken(self.plugin, module.quant_method.implementation)
+        }
 
     def look_up(self, files: Sequence[str]) -> None:
         """Once the checkpoint's files are known, and before they are read."""

@@ -62,7 +62,7 @@ class Load:
             config = self._runner.model_config
             self.weights = ModelWeights(model, config, self.active, self._checkpoint)
             if planned := plan.of(self._runner.server_args):
-                self.calibration = Calibration(self._runner, planned, self.weights)
+                self.calibration = Calibration(self._runner, planned, self.weights, self.active)
         if self.active.replaces(*norm_act.KINDS):
             norm_act.check_has_some(model, self.active)
 

@@ -86,8 +86,7 @@ class GemliteGemv:
     warps: int
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
-        whole_words = self.block_k * weight.bits >= weight.packing
-        return whole_words and _fits(weight, m, self.block_n, 2 * self.block_k, 2 * self.block_k)
+        return _fits(weight, m, self.block_n, 2 * self.block_k, 2 * self.block_k)
 
     def __call__(
         self,

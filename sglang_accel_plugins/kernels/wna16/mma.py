@@ -10,7 +10,7 @@ from sglang_accel_plugins.kernels.pdl import pdl_options
 from sglang_accel_plugins.kernels.split_k import MAX_SPLIT_TILES
 from sglang_accel_plugins.kernels.wna16.device_common import NO_SPLIT_BLOCK_M
 from sglang_accel_plugins.kernels.wna16.mma_kernel import mma_kernel
-from sglang_accel_plugins.kernels.wna16.reference import PackedWeight, k_multiple
+from sglang_accel_plugins.kernels.wna16.reference import K_MULTIPLE, PackedWeight
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Mma(Tiled):
         return (
             not weight.in_fp8
             and weight.k % self.block_k == 0
-            and self.block_k % k_multiple(weight.bits) == 0
+            and self.block_k % K_MULTIPLE == 0
             and self.split_k <= weight.k // self.block_k
             and weight.words.numel() < 1 << 31
             and self.can_launch(weight, m)

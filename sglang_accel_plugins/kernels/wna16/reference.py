@@ -10,14 +10,10 @@ from sglang_accel_plugins.kernels.norm_act.reference import FP8, FP8_MAX, MIN_SC
 WORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 # Rows of `words` and `affine` must start on 16-byte boundaries, even with one-byte words.
 N_MULTIPLE = 16
+K_MULTIPLE = 32  # The least that the `mma` kernel takes at a time.
 FP8_UNIT = 256
 _MANTISSA = (1 << 23) - 1  # of fp32
 _REFERENCE_SLAB = 1 << 24  # weights that the reference dequantizes at a time
-
-
-def k_multiple(bits: int) -> int:
-    """The `mma` kernel takes at least 32 inputs, and four 32-bit words, at a time."""
-    return max(32, 128 // bits)
 
 
 @dataclass(frozen=True)

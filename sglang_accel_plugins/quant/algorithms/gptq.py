@@ -19,22 +19,24 @@ class Gptq:
 
     def __init__(self, x: torch.Tensor) -> None:
         hessian = x.new_zeros((x.shape[1], x.shape[1]), dtype=torch.float32)
+        self._statistics = hessian.new_zeros((2, x.shape[1]))
         for tokens in torch.split(x, _TOKENS):
             hessian.addmm_(tokens.float().T, tokens.float())
-        self._squares = squares = hessian.diagonal().clone()
-        self._order = squares.argsort(descending=True, stable=True)
+            self._statistics += weighted_fit.measure(tokens)
+        squares, importance = self._statistics[0], weighted_fit.importance_of(self._statistics)
+        self._order = importance.argsort(descending=True, stable=True)
         # As correlations, shrunk, it is positive definite for any text. Factored backwards, it is
         # U D Uᵀ, and U holds what each input's error adds to the later ones, with no inverse.
         backwards = self._order.flip(0)
         norms = squares.sqrt().masked_fill(squares == 0, 1)
         hessian.div_(norms).div_(norms[:, None]).mul_(_TRUST).fill_diagonal_(1)
         upper = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
-        upper *= weighted_fit.importance_of(squares).sqrt()[self._order, None]
+        upper *= importance.sqrt()[self._order, None]
         self._feedback = (upper / upper.diagonal()).T.contiguous()
 
     def quantize(self, weight: torch.Tensor, scheme: Scheme, group: int) -> QuantizedMatrix:
         k = weight.shape[1]
-        slabs = list(on_load.quantize_in_slabs(weight, scheme, k, group, self._squares))
+        slabs = list(on_load.quantize_in_slabs(weight, scheme, k, group, self._statistics))
         scales = torch.cat([slab.scales for slab in slabs]).T.contiguous()
         offsets = torch.cat([slab.offsets for slab in slabs if slab.offsets is not None])
         offsets, limits = offsets.T.contiguous(), grid.code_range(scheme)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import torch
-from torch.nn import functional
 from torchao.quantization import Float8Tensor, Int8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.common import KernelPreference
 
+from sglang_accel_plugins.kernels.layout import pad_last
 from sglang_accel_plugins.quant.algorithms import grid, hqq, weighted_fit
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -35,16 +35,16 @@ def quantize(matrix: torch.Tensor, scheme: Scheme, group: int | None = None) -> 
 
 
 def quantize_in_slabs(
-    weight: torch.Tensor, scheme: Scheme, k: int, group: int, squares: torch.Tensor | None = None
+    weight: torch.Tensor, scheme: Scheme, k: int, group: int, statistics: torch.Tensor | None = None
 ) -> Iterator[QuantizedMatrix]:
     """Some rows at a time, to bound the memory, and each padded to `k` inputs.
 
-    `squares` are each input's sum of squares on a text. They replace the scheme's own quantizer.
+    With the `statistics` of a text, the weighted fit replaces the scheme's own quantizer.
     """
-    if squares is None:
+    if statistics is None:
         rows = len(weight) if scheme.per_tensor else _SLABS[str(scheme.quantizer)] // k
         return (quantize(slab, scheme, group) for slab in _slabs(weight, rows, k))
-    importance = weighted_fit.importance_of(functional.pad(squares, (0, k - len(squares))))
+    importance = weighted_fit.importance_of(pad_last(statistics, k))
     importance, rows = importance.to(weight.device), _FITTED_SLABS[weight.device.type] // k
     return (weighted_fit.fit(slab, importance, scheme, group) for slab in _slabs(weight, rows, k))
 

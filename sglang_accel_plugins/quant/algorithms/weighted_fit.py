@@ -20,10 +20,21 @@ _MAX_CLIPPED, _ROOM = 1.5, 0.5
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def importance_of(squares: torch.Tensor) -> torch.Tensor:
-    """From each input's sum of squares."""
-    excited = squares[squares > 0]
-    return squares / (excited.median() if len(excited) else 1) + _FLOOR
+def measure(x: torch.Tensor) -> torch.Tensor:
+    """[2, K]: each input's sum of squares, and the same with all tokens brought to one mean size.
+
+    The second protects the few tokens that serve as attention sinks. Most of their inputs are tiny
+    and yet matter, so the weights that meet their one large input have to be all the more exact.
+    """
+    sizes = x.float().abs()
+    means = sizes.mean(1, keepdim=True).clamp(min=torch.finfo(sizes.dtype).tiny)
+    return torch.stack([sizes.square().sum(0), (sizes / means).square().sum(0)])
+
+
+def importance_of(statistics: torch.Tensor) -> torch.Tensor:
+    """From the sum of `measure` over a text."""
+    medians = statistics.masked_fill(statistics == 0, torch.nan).nanmedian(1, keepdim=True).values
+    return (statistics / medians.nan_to_num(nan=1)).mean(0) + _FLOOR
 
 
 def fit(
@@ -39,7 +50,7 @@ def fit(
     anchor = values.take_along_dim(shares.argmax(2, keepdim=True), 1)
     values -= anchor
     low = values.amin(1, keepdim=True)
-    unit = ((values.amax(1, keepdim=True) - low) / top).clamp(min=torch.finfo().tiny)
+    unit = ((values.amax(1, keepdim=True) - low) / top).clamp(min=torch.finfo(values.dtype).tiny)
     values /= unit
     low, mean = low / unit, shares @ values
     codes, scratch = torch.empty_like(values), torch.empty_like(values)
@@ -62,7 +73,7 @@ def fit(
         torch.div(values, step, out=codes)
         return regress(((low + below) / step).round().clamp(-top, 0), step, leeway=1)
 
-    best = functools.reduce(_better, (start(*clipped) for clipped in _clippings(top)))
+    best = functools.reduce(_better, (start(*clipped) for clipped in _clippings()))
     for _ in range(_REFINEMENTS):
         slope, mean_step, _ = best
         bottom = mean / slope - mean_step
@@ -78,8 +89,8 @@ def _better(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return torch.where(other[2] < one[2], other, one)
 
 
-def _clippings(top: int) -> list[tuple[float, float]]:
+def _clippings() -> list[tuple[float, float]]:
     """For the low end and the high one, in a Fibonacci lattice. Below zero, a start leaves room."""
-    span, count = min(_MAX_CLIPPED, top / 4) + _ROOM, _STARTS - 1
+    span, count = _MAX_CLIPPED + _ROOM, _STARTS - 1
     lattice = [((at + 0.5) / count, (at + 0.5) * _GOLDEN % 1) for at in range(count)]
     return [(0, 0), *((low * span - _ROOM, high * span - _ROOM) for low, high in lattice)]

@@ -13,6 +13,7 @@ from sglang_accel_plugins.kernels.wna16 import reference
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.quant import prefill
+from sglang_accel_plugins.quant.algorithms import weighted_fit
 from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLinear
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -25,7 +26,7 @@ class Wna16Linear(QuantizedLinear):
     def __init__(self, layer: LinearLayer, scheme: Scheme, fp8_prefill: bool = False) -> None:
         super().__init__(layer, scheme)
         self.fp8_prefill = fp8_prefill and scheme.bits <= prefill.MAX_BITS
-        k = self.k = round_up(layer.inputs, reference.k_multiple(scheme.bits))
+        k = self.k = round_up(layer.inputs, reference.K_MULTIPLE)
         n = round_up(layer.outputs, reference.N_MULTIPLE)
         self.group = math.gcd(scheme.group or k, k)
         affine = torch.zeros((k // self.group, n, 2), dtype=layer.dtype, device=layer.device)
@@ -46,18 +47,17 @@ class Wna16Linear(QuantizedLinear):
             self.add_note(f"{layer.outputs}x{layer.inputs} padded to {n}x{k}")
         if scheme.group not in (None, self.group):
             self.add_note(f"group {self.group}, since {scheme.group} does not divide {k}")
-        self._squares: torch.Tensor | None = None
+        self._statistics: torch.Tensor | None = None
 
     def measure(self, x: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
         rows = as_rows(x)
-        values = fp8_tokens.values(rows) if rows.dtype == fp8_tokens.CARRIER else rows.float()
-        squares = values.square().sum(0)
-        return squares if earlier is None else earlier + squares
+        values = fp8_tokens.values(rows) if rows.dtype == fp8_tokens.CARRIER else rows
+        return weighted_fit.measure(values) + (0 if earlier is None else earlier)
 
     def calibrate(self, statistics: torch.Tensor | None) -> None:
         self.awaits_statistics = False
         if statistics is not None and statistics.any():
-            self._squares = statistics
+            self._statistics = statistics
         elif statistics is not None:
             self.add_note(NOT_REACHED)
 
@@ -67,7 +67,7 @@ class Wna16Linear(QuantizedLinear):
         given = (weight, self.scheme, self.k, self.group)
         if self.awaits_statistics:
             return on_load.round_in_slabs(*given)
-        return on_load.quantize_in_slabs(*given, self._squares)
+        return on_load.quantize_in_slabs(*given, self._statistics)
 
     def _write(self, first_output: int, matrix: QuantizedMatrix) -> None:
         weight = self.weight
