@@ -30,7 +30,8 @@ def _lose_released_weights():
             for each in value.values() if isinstance(value, dict) else value:
                 yield from tensors_in(each)
         elif type(value).__module__.startswith("sglang_accel_plugins"):
-            yield from tensors_in(vars(value))
+            in_main_memory = ("_statistics", "_fitted_smoothing")
+            yield from tensors_in([v for k, v in vars(value).items() if k not in in_main_memory])
 
     def size_kv_cache(runner, *rest, original=ModelRunner.alloc_memory_pool, **more):
         def pause(_, tag):
