@@ -22,6 +22,7 @@ def compress(model, tokenizer, method):
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
+    torch.Tensor.pin_memory = lambda tensor: tensor  # Its AWQ would otherwise need a GPU.
     weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": 64}
     scheme = {
         "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sglang_accel_plugins import LinearLayer
+from sglang_accel_plugins import AccelError, LinearLayer
 from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
 from sglang_accel_plugins.gemlite.scheme import parse
 from sglang_accel_plugins.quant.algorithms import grid, smoothing, text_samples, weighted_fit
@@ -82,6 +82,11 @@ def test_a_layer_that_text_does_not_reach_says_so(weight, name):
     linear = layer(name, weight, torch.empty(0))
     assert linear.note == "no calibration, since text does not reach it"
     assert relative_error(linear.apply(torch.eye(256), None).T, weight) < 0.1
+
+
+def test_int8_inputs_are_never_served_after_a_failed_calibration(weight):
+    with pytest.raises(AccelError, match="int8dq needs calibration"):
+        layer("int8dq", weight, None)
 
 
 def test_the_fit_keeps_the_small_inputs_of_a_rare_token(weight):

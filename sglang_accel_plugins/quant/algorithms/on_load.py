@@ -13,7 +13,7 @@ from sglang_accel_plugins.quant.scheme import Scheme
 
 _SLABS = {"hqq": 1 << 24, "torchao": 1 << 26}
 """Weights at a time. The first needs about 32 bytes for each, and the second up to 20."""
-_FITTED_SLABS = {"cuda": 1 << 25, "cpu": 1 << 17}
+_FITTED_SLABS = {"cuda": 1 << 24, "cpu": 1 << 17}
 """These need about 24 bytes. On a CPU, they fit its cache."""
 
 
