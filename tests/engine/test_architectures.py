@@ -18,6 +18,7 @@ DEPLOYED = [
     *(f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next")),
     *(f"{name}ForCausalLM" for name in ("Mixtral", "DeepseekV3", "Glm4", "Glm4Moe", "GptOss")),
     *(f"{name}ForCausalLM" for name in ("Granite", "Olmo2", "OPT", "MiniMaxM2", "NemotronH")),
+    "MiniCPM3ForCausalLM",  # Its loader works only once.
     "Ministral3ForCausalLM",  # It builds its layers more than once.
     *(f"{name}ForConditionalGeneration" for name in ("Qwen3_5", "Llama4", "Gemma3", "Gemma4")),
 ]
@@ -109,6 +110,14 @@ def test_is_right_or_refused_with_the_cause(loaded, folders, name, form):
             assert result["kv_scales"][layer][1:] == (
                 (None, None) if "mqa" in layer else stored[number]
             )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_checkpoint_can_be_read_again_for_calibration(loaded, name):
+    result = loaded[name, INT8]
+    torch.testing.assert_close(
+        result["requantized"], result["weights"], rtol=0, atol=0, equal_nan=True
+    )
 
 
 # SGLang's MiniCPM3 deletes a layer after loading, and then fails on any update.

@@ -128,6 +128,15 @@ def update(runner, path):
     return state_of(runner) | {"answer": answer}
 
 
+def requantize(runner):
+    """As calibration does once its text has run."""
+    from sglang_accel_plugins.host.loading.load import Load
+
+    tensors = runner.loader._get_all_weights(runner.model_config, runner.model)
+    Load.finished.weights.requantize(tensors)
+    return weights_of(runner.model)
+
+
 def load(benchmark, flags, updates):
     sys.argv = ["load_only", *flags]
     try:
@@ -140,6 +149,7 @@ def load(benchmark, flags, updates):
         Load.finished.settle_kv_cache(torch.float8_e4m3fn)  # As on a GPU.
         return state_of(runner) | {
             "kv_scales_as_loaded": as_loaded,
+            "requantized": "--torchao-config" in flags and requantize(runner),
             "updates": [update(runner, path) for path in updates],
         }
     except (Exception, SystemExit) as error:

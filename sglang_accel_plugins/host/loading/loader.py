@@ -97,8 +97,11 @@ class WeightLoader:
             generator = torch.Generator(self.layer.device).manual_seed(0)
             self._take_shards(self._blank().uniform_(-1e-3, 1e-3, generator=generator), None)
 
+    def expect_again(self) -> None:
+        self._missing.fill_(True)
+
     def check_loaded(self) -> None:
-        if not self._is_whole():
+        if not self.is_whole():
             first = int(self._missing.nonzero()[0])
             shard = bisect.bisect(self._edges, first) - 1
             raise AccelError(
@@ -107,7 +110,7 @@ class WeightLoader:
                 f"{self.layer.shard_names[shard]}.weight, and fits the model."
             )
 
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
         return not self._missing[: self._needed].any()
 
     def _load(self, weight: Any, loaded: torch.Tensor, *rest: Any, **keywords: Any) -> None:
@@ -120,15 +123,15 @@ class WeightLoader:
             return target
 
         with _ONE_AT_A_TIME, _disable_current_modes():  # `Writes` need not watch this.
-            origin, was_whole = origin_of(loaded), self._is_whole()
+            origin, was_whole = origin_of(loaded), self.is_whole()
             if not (origin and self._take_encoded(origin, loaded, write)):
                 self._take_plain(origin, loaded, write)
             names = list(origin.stored if origin else ())
             is_mixed = len(names) > 1 and not _are_codes(loaded)
             self.arrived |= dict.fromkeys(names, None if is_mixed else loaded.dtype)
-            if self._is_stored and not self._is_trial and (self.is_serving or self._is_whole()):
+            if self._is_stored and not self._is_trial and (self.is_serving or self.is_whole()):
                 self._implementation.complete()
-            if self._is_whole() and not (was_whole or self._is_trial):
+            if self.is_whole() and not (was_whole or self._is_trial):
                 self._on_loaded()
 
     def _take_plain(self, origin: Origin | None, loaded: torch.Tensor, write: Write) -> None:

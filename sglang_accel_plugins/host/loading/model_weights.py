@@ -37,6 +37,8 @@ class ModelWeights:
         self._completeness = Completeness(model, model_config)
         self._mtp_layers = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
         self._shapes: dict[str, torch.Size] = {}
+        self._for_the_host: set[str] = set()
+        """The checkpoint's tensors that went into SGLang's own."""
         self.decoded: set[str] = set()
         """The quantized weights that the host has used in 16 bits."""
         self.expects_whole = True
@@ -55,7 +57,19 @@ class ModelWeights:
 
     def requantize(self, tensors: Tensors) -> None:
         """Load the plugin's layers again. The host's own weights are left as they are."""
-        self._watch(self._host_load, tensors, Writes(self._model, trial=True), trial=True)
+        loaders = self.linears.loaders.values()
+        not_ours = self._for_the_host - {name for loader in loaders for name in loader.arrived}
+        ours = ((name, tensor) for name, tensor in tensors if name not in not_ours)
+        for loader in loaders:
+            loader.expect_again()
+        try:
+            self._watch(self._host_load, ours, Writes(self._model, trial=True), trial=True)
+        except AccelError:
+            # Some loaders end with a step that works only once, or miss the other tensors.
+            if not all(loader.is_whole() for loader in loaders):
+                raise
+        for loader in loaders:
+            loader.check_loaded()
 
     def _load_weights(self, weights: Tensors, *rest: Any, **keywords: Any) -> Any:
         return self._load(lambda t: self._host_load(t, *rest, **keywords), weights, trial=False)
@@ -72,6 +86,7 @@ class ModelWeights:
                 for loader in self.linears.loaders.values():
                     loader.check_loaded()
                 self._completeness.check(writes)
+                self._for_the_host = set(writes.destinations)
         if self.fp8:
             self.fp8.deliver(writes, whole, trial)
         return result
