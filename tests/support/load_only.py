@@ -147,9 +147,10 @@ def load(benchmark, flags, updates):
         [runner] = loaded.args
         as_loaded = state_of(runner)["kv_scales"]
         Load.finished.settle_kv_cache(torch.float8_e4m3fn)  # As on a GPU.
+        reads_files = "--torchao-config" in flags and "dummy" not in flags
         return state_of(runner) | {
             "kv_scales_as_loaded": as_loaded,
-            "requantized": "--torchao-config" in flags and requantize(runner),
+            "requantized": reads_files and requantize(runner),
             "updates": [update(runner, path) for path in updates],
         }
     except (Exception, SystemExit) as error:
