@@ -37,8 +37,8 @@ class ModelWeights:
         self._completeness = Completeness(model, model_config)
         self._mtp_layers = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
         self._shapes: dict[str, torch.Size] = {}
-        self._for_the_host: set[str] = set()
-        """The checkpoint's tensors that went into SGLang's own."""
+        self._destinations: dict[str, str] = {}
+        """Which of SGLang's own tensors each of the checkpoint's went into."""
         self.decoded: set[str] = set()
         """The quantized weights that the host has used in 16 bits."""
         self.expects_whole = True
@@ -58,14 +58,15 @@ class ModelWeights:
     def requantize(self, tensors: Tensors) -> None:
         """Load the plugin's layers again. The host's own weights are left as they are."""
         loaders = self.linears.loaders.values()
-        not_ours = self._for_the_host - {name for loader in loaders for name in loader.arrived}
-        ours = ((name, tensor) for name, tensor in tensors if name not in not_ours)
+        # Some loaders end by deleting a layer, and then fail on its tensors or at that last step.
+        kept = {name for name, _ in (*self._model.named_parameters(), *self._model.named_buffers())}
+        gone = {stored for stored, own in self._destinations.items() if own not in kept}
+        usable = ((name, tensor) for name, tensor in tensors if name not in gone)
         for loader in loaders:
             loader.expect_again()
         try:
-            self._watch(self._host_load, ours, Writes(self._model, trial=True), trial=True)
+            self._watch(self._host_load, usable, Writes(self._model, trial=True), trial=True)
         except AccelError:
-            # Some loaders end with a step that works only once, or miss the other tensors.
             if not all(loader.is_whole() for loader in loaders):
                 raise
         for loader in loaders:
@@ -86,7 +87,7 @@ class ModelWeights:
                 for loader in self.linears.loaders.values():
                     loader.check_loaded()
                 self._completeness.check(writes)
-                self._for_the_host = set(writes.destinations)
+                self._destinations = writes.destinations
         if self.fp8:
             self.fp8.deliver(writes, whole, trial)
         return result
