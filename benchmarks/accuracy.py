@@ -46,6 +46,9 @@ def main(model, *variants):
     shared = ["--model-path", model, "--enable-return-hidden-states", "--disable-radix-cache"]
     samples = texts(transformers.AutoTokenizer.from_pretrained(model))
     head = transformers.AutoModelForCausalLM.from_pretrained(model).lm_head.weight.data.float()
+    head /= getattr(
+        transformers.AutoConfig.from_pretrained(model), "logits_scaling", 1
+    )  # Granite's.
     first = {}
     for variant in variants:
         with engine.running(host_flags.prepare([*shared, *shlex.split(variant)])) as running:

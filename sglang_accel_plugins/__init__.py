@@ -3,6 +3,12 @@
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.core.report import Count
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.expert_types import (
+    ExpertActivation,
+    ExpertsImplementation,
+    ExpertsLayer,
+    Routed,
+)
 from sglang_accel_plugins.hookspecs import CalibrationText, EngineInfo, Problem, hookimpl
 from sglang_accel_plugins.layer_types import (
     EncodedWeight,
@@ -28,6 +34,9 @@ __all__ = [
     "Count",
     "EncodedWeight",
     "EngineInfo",
+    "ExpertActivation",
+    "ExpertsImplementation",
+    "ExpertsLayer",
     "GateImplementation",
     "GateLayer",
     "LeftAlone",
@@ -43,6 +52,7 @@ __all__ = [
     "ParallelLinear",
     "ParallelModel",
     "Problem",
+    "Routed",
     "Settings",
     "StaticFp8",
     "StoredLinear",

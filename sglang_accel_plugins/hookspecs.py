@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
+from sglang_accel_plugins.expert_types import ExpertsImplementation, ExpertsLayer
 from sglang_accel_plugins.layer_types import (
     EncodedWeight,
     GateImplementation,
@@ -106,7 +107,7 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 
 @hookspec
 def accel_calibration(settings: Settings) -> CalibrationText | None:
-    """Text to run through the plugin's linear layers before they serve. See their `measure`."""
+    """Text to run through the plugin's layers before they serve. See their `measure`."""
 
 
 @hookspec
@@ -121,6 +122,16 @@ def accel_stored_linear(
     settings: Settings, engine: EngineInfo, layer: LinearLayer
 ) -> StoredLinear | None:
     """Take over a quantized layer of the checkpoint that turned the plugin on."""
+
+
+@hookspec
+def accel_experts(
+    settings: Settings, engine: EngineInfo, layer: ExpertsLayer
+) -> ExpertsImplementation | LeftAlone | None:
+    """Take over a layer of MoE experts, or say why not.
+
+    The plugin that serves a checkpoint is offered only the layers that are quantized in it.
+    """
 
 
 @hookspec
@@ -149,6 +160,7 @@ def accel_warm_up(
     settings: Settings,
     engine: EngineInfo,
     linears: Sequence[LinearImplementation],
+    experts: Sequence[ExpertsImplementation],
     norms: Sequence[NormImplementation],
     gates: Sequence[GateImplementation],
 ) -> Mapping[str, Any] | None:

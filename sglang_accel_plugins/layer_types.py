@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
@@ -116,14 +116,30 @@ Norm = Callable[
 """From [tokens, width], a residual to add first, the weight and epsilon: the result and the sum."""
 
 
-class LinearImplementation(Implementation, ABC):
-    """Holds one linear layer's weights, and computes its GEMM."""
+class WeightsImplementation(Implementation):
+    """Holds a layer's weights in place of the host."""
 
     stored_bytes: int = 0
     bytes_in_dtype: int = 0
     """Those of `stored_bytes` that have the layer's type, which a dry run widens to fp32."""
     scratch_bytes: int = 0
     """Memory that a GEMM needs for a moment. The host keeps it out of the KV cache."""
+
+    def measure(self, x: Any, earlier: torch.Tensor | None) -> torch.Tensor:
+        """For `accel_calibration`: add the first argument of `apply` to the statistics so far."""
+        raise NotImplementedError
+
+    def calibrate(self, statistics: torch.Tensor | None) -> None:
+        """Take the last result of `measure`, on the CPU. The host then loads each weight.
+
+        It is empty if the text did not reach this layer, and None if the text could not run.
+        """
+        raise NotImplementedError
+
+
+class LinearImplementation(WeightsImplementation, ABC):
+    """Holds one linear layer's weights, and computes its GEMM."""
+
     mixes_rows: bool = False
     """Whether a token's result depends on the other tokens, so that a batch cannot be cut up."""
 
@@ -138,17 +154,6 @@ class LinearImplementation(Implementation, ABC):
     @abstractmethod
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Multiply [..., inputs] to [..., outputs]."""
-
-    def measure(self, x: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
-        """For `accel_calibration`: add an input of `apply` to the statistics so far."""
-        raise NotImplementedError
-
-    def calibrate(self, statistics: torch.Tensor | None) -> None:
-        """Take the last result of `measure`, on the CPU. The host then loads each shard.
-
-        It is empty if the text did not reach this layer, and None if the text could not run.
-        """
-        raise NotImplementedError
 
     def fuse_norm(self) -> Norm | None:
         """A replacement for the RMSNorm before this layer. Only `apply` gets its result."""

@@ -56,8 +56,10 @@ def examine(files: ModelFiles) -> dict[str, Any]:
     facts["served_by"] = otherwise if checkpoint.not_served else plugin or _HOST
 
     limits = []
-    if architectures.has_experts(config) and not checkpoint.not_served:
-        fate = "are left to SGLang's FP8" if fp8_experts else "stay 16-bit under every plugin"
+    is_left = not fp8_experts or checkpoint.algorithm == "FP8"
+    is_served = checkpoint.method == "modelopt" and not checkpoint.not_served
+    if architectures.has_experts(config) and is_served and is_left:
+        fate = "are left to SGLang's FP8" if fp8_experts else "stay 16-bit"
         limits.append(f"Its MoE experts, usually most of the weights, {fate}.")
     name = architectures.name_of(config)
     if name and name not in architectures.TESTED and not checkpoint.not_served:

@@ -8,6 +8,7 @@ from typing import Any
 from sglang_accel_plugins.core.manager import Plugin
 from sglang_accel_plugins.core.report import Report
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.expert_types import ExpertsImplementation, ExpertsLayer
 from sglang_accel_plugins.hookspecs import EngineInfo
 from sglang_accel_plugins.layer_types import (
     GateImplementation,
@@ -19,14 +20,17 @@ from sglang_accel_plugins.layer_types import (
     NormImplementation,
     NormLayer,
     StoredLinear,
+    WeightsImplementation,
 )
 from sglang_accel_plugins.overlap_types import OverlapPlan, ParallelModel
 from sglang_accel_plugins.settings import Settings
 
-Layer = LinearLayer | NormLayer | GateLayer | ParallelModel
+Layer = LinearLayer | ExpertsLayer | NormLayer | GateLayer | ParallelModel
+WITH_WEIGHTS = (LinearLayer, ExpertsLayer)
 # For each kind: the hook that is offered it, under which name, and the answer that takes it.
 _HOOKS: dict[type[Layer], tuple[str, str, type[Implementation]]] = {
     LinearLayer: ("accel_linear", "layer", LinearImplementation),
+    ExpertsLayer: ("accel_experts", "layer", ExpertsImplementation),
     NormLayer: ("accel_norm", "layer", NormImplementation),
     GateLayer: ("accel_gate", "layer", GateImplementation),
     ParallelModel: ("accel_overlap", "model", OverlapPlan),
@@ -61,14 +65,13 @@ class ActivePlugins:
             if any(
                 plugin.implements(_HOOKS[kind][0])
                 for kind in kinds
-                if kind is not LinearLayer or plugin is not self._server
+                if kind not in WITH_WEIGHTS or plugin is not self._server
             )
         ]
 
     @property
-    def linears(self) -> list[LinearImplementation]:
-        taken = itertools.chain(*self._taken.values())
-        return [layer for layer in taken if isinstance(layer, LinearImplementation)]
+    def holders(self) -> list[WeightsImplementation]:
+        return _only(WeightsImplementation, itertools.chain(*self._taken.values()))
 
     def has_taken(self, plugin: str, layer: Implementation) -> bool:
         return any(each is layer for each in self._taken[plugin])
@@ -76,14 +79,18 @@ class ActivePlugins:
     def offer(self, layer: Layer) -> Any:
         """The implementation of the one plugin that wants `layer`, or None."""
         hook, argument, expected = _HOOKS[type(layer)]
-        claims = {}
-        for plugin in self._takers(type(layer)):
+        claims, plugins, unwanted = {}, self._takers(type(layer)), "not wanted"
+        if isinstance(layer, ExpertsLayer):  # Whoever takes only linear layers leaves most weights.
+            plugins, unwanted = self._takers(*WITH_WEIGHTS), "MoE experts stay 16-bit"
+            if layer.stored is not None and self._server:
+                plugins = [self._server]
+        for plugin in plugins:
             answer = plugin.ask(hook, **{argument: layer}, **self._context)
             if isinstance(answer, expected):
                 claims[plugin.name] = answer
                 self._taken[plugin.name].append(answer)
             elif isinstance(answer, LeftAlone | None):
-                self._left[plugin.name][answer.reason if answer else "not wanted"] += 1
+                self._left[plugin.name][answer.reason if answer else unwanted] += 1
             else:
                 raise AccelError(f"{hook} of the {plugin.name} plugin returned {answer!r}.")
         if len(claims) > 1:
@@ -93,19 +100,19 @@ class ActivePlugins:
             )
         return next(iter(claims.values()), None)
 
-    def withhold(self, kind: type[Layer], reason: str) -> None:
-        """Count a layer that the host cannot offer."""
-        for plugin in self._takers(kind):
+    def withhold(self, reason: str, *kinds: type[Layer]) -> None:
+        """Count a layer that the host cannot offer, for the plugins that take these kinds."""
+        for plugin in self._takers(*kinds):
             self._left[plugin.name][reason] += 1
 
-    def keep_linears(self, used: Collection[LinearImplementation]) -> None:
-        """Forget all other linear layers, and so free their memory."""
+    def keep_holders(self, used: Collection[WeightsImplementation]) -> None:
+        """Forget all other layers with weights, and so free their memory."""
         kept = set(map(id, used))
         for taken in self._taken.values():
             taken[:] = [
                 each
                 for each in taken
-                if id(each) in kept or not isinstance(each, LinearImplementation)
+                if id(each) in kept or not isinstance(each, WeightsImplementation)
             ]
 
     def check_each_took_some(self, *kinds: type[Layer]) -> None:
@@ -155,9 +162,10 @@ class ActivePlugins:
         for plugin in self._plugins:
             taken = self._taken[plugin.name]
             by_kind = {
-                "linears": [layer for layer in taken if isinstance(layer, LinearImplementation)],
-                "norms": [layer for layer in taken if isinstance(layer, NormImplementation)],
-                "gates": [layer for layer in taken if isinstance(layer, GateImplementation)],
+                "linears": _only(LinearImplementation, taken),
+                "experts": _only(ExpertsImplementation, taken),
+                "norms": _only(NormImplementation, taken),
+                "gates": _only(GateImplementation, taken),
             }
             details = plugin.ask("accel_warm_up", **by_kind, **self._context) or {}
             self._details[plugin.name] = {**details, **self._details[plugin.name]}
@@ -165,16 +173,19 @@ class ActivePlugins:
     def report(self) -> Report:
         report: Report = {}
         for name, taken in self._taken.items():
-            plans = [plan for plan in taken if isinstance(plan, OverlapPlan)]
-            linears = [layer for layer in taken if isinstance(layer, LinearImplementation)]
-            held = sum(linear.stored_bytes for linear in linears)
+            plans, holders = _only(OverlapPlan, taken), _only(WeightsImplementation, taken)
+            held = sum(holder.stored_bytes for holder in holders)
             report[name] = {
                 "backend": "+".join(sorted({layer.backend for layer in taken})) or "none",
                 **self._details[name],
                 **{key: value for plan in plans for key, value in plan.details.items()},
                 "layers": sum(layer.layers for layer in taken),
-                **({"weight_bytes": held} if linears or name == self.serves_checkpoint else {}),
+                **({"weight_bytes": held} if holders or name == self.serves_checkpoint else {}),
                 "left_alone": dict(self._left[name]),
                 "notes": dict(Counter(layer.note for layer in taken if layer.note)),
             }
         return report
+
+
+def _only(kind: type, implementations: Iterable[Implementation]) -> list[Any]:
+    return [each for each in implementations if isinstance(each, kind)]

@@ -25,7 +25,7 @@ ANY_FP8 = _named(
     "Gemma3 Gemma4Unified Glm4v Glm4vMoe GlmOcr Llama4 Mistral3 Qwen2VL Qwen2_5_VL Qwen3VL "
     "Qwen3VLMoe Qwen3_5 Qwen3_5Moe",
 )
-"""ModelOpt's exports load with every FP8 algorithm, but MoE experts only in plain FP8."""
+"""ModelOpt's exports load with every FP8 algorithm."""
 PLAIN_FP8 = _named("DeepseekV2 DeepseekV3 MiniCPM3", "Gemma4")
 """These load only in plain FP8, since SGLang's own code serves some of their projections."""
 NO_FP8 = _named(
@@ -53,6 +53,6 @@ def obstacle(config: Mapping[str, Any], algorithm: str, fp8_experts: bool = True
         return f"SGLang 0.5.23's code for {name} cannot load ModelOpt's FP8"
     if algorithm != "FP8" and name in PLAIN_FP8:
         return f"{name} has projections that SGLang serves, and it knows only plain FP8"
-    if algorithm != "FP8" and fp8_experts and has_experts(config):
-        return "SGLang serves its MoE experts, and knows only plain FP8"
+    if algorithm != "FP8" and fp8_experts and name == "AfmoeForCausalLM":
+        return "SGLang's code for it serves the MoE experts, and knows only plain FP8"
     return None

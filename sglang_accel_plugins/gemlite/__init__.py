@@ -7,6 +7,8 @@ from sglang_accel_plugins import (
     CalibrationText,
     Checkpoint,
     EngineInfo,
+    ExpertsImplementation,
+    ExpertsLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -72,5 +74,14 @@ def accel_linear(
 
 
 @hookimpl
-def accel_warm_up(engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    return plugin.warm_up("gemlite", engine, linears, with_gemlite=True)
+def accel_experts(
+    settings: Settings, engine: EngineInfo, layer: ExpertsLayer
+) -> ExpertsImplementation | LeftAlone:
+    return plugin.experts_on_load(settings, engine, layer, _scheme(settings))
+
+
+@hookimpl
+def accel_warm_up(
+    engine: EngineInfo, linears: Sequence[Any], experts: Sequence[Any]
+) -> dict[str, Any]:
+    return plugin.warm_up("gemlite", engine, linears, experts, with_gemlite=True)

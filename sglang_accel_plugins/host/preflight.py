@@ -93,7 +93,7 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
     plugin.check(settings, engine)
     resolved = seams.RESOLVED_ARGS.get()(server_args)
     stored = settings.checkpoint if plugin.implements("accel_stored_linear") else None
-    if stored or plugin.implements("accel_linear"):
+    if stored or plugin.implements("accel_linear") or plugin.implements("accel_experts"):
         needs_files = stored and not detection.builds_as_fp8(stored)
         formats = _ENCODED_FORMATS if needs_files else _LOAD_FORMATS
         _check_weights_reach(plugin.name, resolved, formats)

@@ -99,6 +99,12 @@ FIELDS = tuple(
         "enable_metrics",
         "enable_lora",
         "lora_paths",
+        "lora_target_modules",
+        "enable_eplb",
+        "init_expert_location",
+        "enable_paged_experts",
+        "kt_weight_path",
+        "dwdp_size",
         "moe_dense_tp_size",
         "speculative_algorithm",
         "tp_size",
@@ -130,7 +136,7 @@ RENAME = Seam("model_loader.weight_utils:replace_prefix")
 # Loading the model.
 LOAD_MODEL = Seam("model_executor.model_runner:ModelRunner.load_model")
 SIZE_KV_CACHE = Seam("model_executor.model_runner:ModelRunner.alloc_memory_pool")
-BUILD_MODEL = Seam("model_loader.loader:_initialize_model")
+BUILD_MODEL = Seam("model_loader.loader:_initialize_model", ("model_config",))
 FIND_WEIGHTS = Seam("model_loader.loader:DefaultModelLoader._prepare_weights")
 READ_WEIGHTS = Seam("model_loader.loader:DefaultModelLoader._get_weights_iterator", ("source",))
 NEW_LINEAR = Seam("layers.linear:LinearBase.__init__", ("prefix",))
@@ -139,7 +145,6 @@ HEAD = Seam("layers.vocab_parallel_embedding:ParallelLMHead")
 ATTENTION = Seam("layers.radix_attention:RadixAttention")
 REPLICATED_LINEAR = Seam("layers.linear:ReplicatedLinear")
 EMBEDDING = Seam("layers.vocab_parallel_embedding:VocabParallelEmbedding")
-EXPERTS = Seam("layers.moe.fused_moe_triton.layer:FusedMoE")
 METHOD_BASE = Seam("layers.quantization.base_config:LinearMethodBase")
 PLAIN_METHOD = Seam("layers.quantization.unquant:UnquantizedLinearMethod")
 CREATE_WEIGHTS = Seam(
@@ -147,6 +152,21 @@ CREATE_WEIGHTS = Seam(
     ("layer", "input_size_per_partition", "output_partition_sizes", "params_dtype"),
 )
 APPLY = Seam("layers.quantization.unquant:UnquantizedLinearMethod.apply", ("layer", "x", "bias"))
+
+# MoE experts.
+EXPERTS = Seam("layers.moe.fused_moe_triton.layer:FusedMoE")
+LOAD_EXPERT = Seam(
+    "layers.moe.fused_moe_triton.layer:FusedMoE._weight_loader_impl",
+    ("param", "loaded_weight", "shard_id", "expert_id"),
+)
+PLAIN_EXPERTS = Seam("layers.quantization.unquant:UnquantizedFusedMoEMethod")
+CREATE_EXPERTS = Seam("layers.quantization.unquant:UnquantizedFusedMoEMethod.create_weights")
+EXPERTS_METHOD_BASE = Seam("layers.quantization.base_config:FusedMoEMethodBase")
+COMBINE_INPUT = Seam("layers.moe.token_dispatcher:StandardCombineInput")
+ALL_TO_ALL = Seam("layers.moe.utils:get_moe_a2a_backend")
+MOE_RUNNER = Seam("layers.moe.utils:get_moe_runner_backend")
+LORA_CONFIG = Seam("lora.lora_config:LoRAConfig")
+DEFAULT_LOADER = Seam("model_loader.loader:DefaultModelLoader")
 
 # Calibrating.
 TOKENIZER = Seam("managers.scheduler:get_tokenizer", ("tokenizer_mode",))

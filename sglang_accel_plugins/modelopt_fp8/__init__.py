@@ -7,6 +7,9 @@ from sglang_accel_plugins import (
     AccelError,
     Checkpoint,
     EngineInfo,
+    ExpertsImplementation,
+    ExpertsLayer,
+    LeftAlone,
     LinearLayer,
     ModelFiles,
     Problem,
@@ -77,7 +80,14 @@ def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
 
 
 @hookimpl
-def accel_warm_up(settings: Settings, engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    details = plugin.warm_up("modelopt-fp8", engine, linears)
+def accel_experts(settings: Settings, layer: ExpertsLayer) -> ExpertsImplementation | LeftAlone:
+    return _FORMATS.new_experts(settings, layer)
+
+
+@hookimpl
+def accel_warm_up(
+    settings: Settings, engine: EngineInfo, linears: Sequence[Any], experts: Sequence[Any]
+) -> dict[str, Any]:
+    details = plugin.warm_up("modelopt-fp8", engine, linears, experts)
     del details["scheme"], details["fp8_prefill"]
     return {"algorithm": _checkpoint(settings).algorithm, **details}

@@ -12,6 +12,8 @@ from sglang_accel_plugins import (
     Checkpoint,
     Count,
     EngineInfo,
+    ExpertsImplementation,
+    ExpertsLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -23,7 +25,7 @@ from sglang_accel_plugins.core.requirements import (
     check_16_bits,
 )
 from sglang_accel_plugins.quant import calibration, prefill
-from sglang_accel_plugins.quant.formats.base import Format, Tensors, Weights
+from sglang_accel_plugins.quant.formats.base import Format, SavedWeight, Tensors, Weights
 from sglang_accel_plugins.quant.scheme import Scheme
 
 TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
@@ -56,6 +58,21 @@ class Formats:
         scheme_for = self._by_method[settings.checkpoint.method].scheme_for
         by_name = functools.partial(scheme_for, settings.checkpoint)
         return CheckpointLinear(layer, by_name, prefill.in_fp8(settings))
+
+    def new_experts(
+        self, settings: Settings, layer: ExpertsLayer
+    ) -> ExpertsImplementation | LeftAlone:
+        from sglang_accel_plugins.quant.layers.experts import Wna16Experts
+
+        assert settings.checkpoint is not None
+        scheme_for = self._by_method[settings.checkpoint.method].scheme_for
+        schemes = {each.scheme for each in layer.stored or () if isinstance(each, SavedWeight)}
+        scheme, *others = schemes or [scheme_for(settings.checkpoint, f"{layer.name}.0.down_proj")]
+        if scheme is None or others:
+            return LeftAlone("MoE experts stay 16-bit unless they all have one scheme")
+        if scheme.group and layer.intermediate % _MIN_INPUTS:
+            return LeftAlone("MoE experts stay 16-bit where a rank's part ends inside a group")
+        return Wna16Experts(layer, scheme, prefill.in_fp8(settings))
 
 
 def check(plugin: str, settings: Settings, engine: EngineInfo, schemes: Collection[Scheme]) -> None:
@@ -93,21 +110,40 @@ def on_load(
     return new_linear(layer, scheme, prefill.in_fp8(settings), engine.calibrates or pretends)
 
 
+def experts_on_load(
+    settings: Settings, engine: EngineInfo, layer: ExpertsLayer, scheme: Scheme
+) -> ExpertsImplementation | LeftAlone:
+    from sglang_accel_plugins.quant.layers.experts import Wna16Experts
+
+    if layer.device.type == "cuda" and layer.dtype.itemsize != 2:
+        return LeftAlone("the model keeps it in 32 bits")
+    experts = Wna16Experts(layer, scheme, prefill.in_fp8(settings))
+    experts.awaits_statistics = engine.calibrates
+    return experts
+
+
 def warm_up(
-    plugin: str, engine: EngineInfo, linears: Sequence[Any], with_gemlite: bool = False
+    plugin: str,
+    engine: EngineInfo,
+    linears: Sequence[Any],
+    experts: Sequence[Any],
+    with_gemlite: bool = False,
 ) -> dict[str, Any]:
     """Returns keys for the report."""
     parts = [part for each in linears for part in getattr(each, "parts", {0: each}).values()]
     details = {
-        "scheme": "+".join(sorted({str(part.scheme) for part in parts})) or "none",
-        "fp8_prefill": Count(sum(part.fp8_prefill for part in parts)),
+        "scheme": "+".join(sorted({str(part.scheme) for part in (*parts, *experts)})) or "none",
+        "fp8_prefill": Count(sum(part.fp8_prefill for part in (*parts, *experts))),
         "fused_norms": Count(sum(part.has_norm for part in parts)),
         "fused_activations": Count(sum(part.has_gate for part in parts)),
     }
+    if experts:
+        details["expert_layers"] = Count(len(experts))
     if any(not isinstance(each, StoredLinear) and each.scheme.is_calibrated for each in linears):
         details["calibration"] = "none"  # The host replaces this with how it went.
     if engine.device != "cuda":
         return details
-    from sglang_accel_plugins.quant.layers.warm_up import warm_up
+    from sglang_accel_plugins.quant.layers import experts_warm_up, warm_up
 
-    return details | warm_up(plugin, parts, with_gemlite)
+    experts_warm_up.warm_up(plugin, experts)
+    return details | warm_up.warm_up(plugin, parts, with_gemlite)

@@ -8,6 +8,8 @@ from sglang_accel_plugins import (
     CalibrationText,
     Checkpoint,
     EngineInfo,
+    ExpertsImplementation,
+    ExpertsLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -131,5 +133,16 @@ def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
 
 
 @hookimpl
-def accel_warm_up(engine: EngineInfo, linears: Sequence[Any]) -> dict[str, Any]:
-    return plugin.warm_up("torchao", engine, linears)
+def accel_experts(
+    settings: Settings, engine: EngineInfo, layer: ExpertsLayer
+) -> ExpertsImplementation | LeftAlone:
+    if layer.stored is not None:
+        return _FORMATS.new_experts(settings, layer)
+    return plugin.experts_on_load(settings, engine, layer, parse(settings.get("torchao_config")))
+
+
+@hookimpl
+def accel_warm_up(
+    engine: EngineInfo, linears: Sequence[Any], experts: Sequence[Any]
+) -> dict[str, Any]:
+    return plugin.warm_up("torchao", engine, linears, experts)

@@ -44,7 +44,7 @@ def folders(tmp_path_factory):
         source = made[name, INT8] = architectures.save(name, root / "source")
         made[name, KV_SCALES] = architectures.export(source, root / "kv", fp8.STATIC, kv_cache=True)
         made[name, PER_CHANNEL] = architectures.export(
-            source, root / "rows", fp8.PER_TOKEN, experts=False
+            source, root / "rows", fp8.PER_TOKEN, experts="Afmoe" not in name
         )
         # Another model, and the same with NaN in its last norm. HRM's norms have no weights.
         other = made[name, "other"] = architectures.save(name, root / "other", seed=1)
@@ -99,6 +99,11 @@ def test_is_right_or_refused_with_the_cause(loaded, folders, name, form):
     [report] = result["report"].values()
     assert report["layers"] == len(result["held"]) >= 4
     assert_near(result["weights"], loaded[name, "stock"]["weights"], ERRORS[form])
+    if form != KV_SCALES:
+        stock = loaded[name, "stock"]["weights"]
+        experts = {own.removesuffix(".w2_weight") for own in stock if own.endswith(".w2_weight")}
+        assert experts <= set(result["held"])
+        assert report.get("expert_layers", 0) == len(experts)
     if form == KV_SCALES:
         stored = stored_kv_scales(folders[name, form])
         layers = {n: own for n, own in result["kv_scales_as_loaded"].items() if "attn_mha" not in n}

@@ -183,6 +183,7 @@ def moe_folder(trial):
 
 def moe(trial):
     folder, layers = moe_folder(trial), 5 if trial.setup.plugin == "flashinfer" else 4
+    layers += 2 * (trial.setup.save is models.save and trial.setup.plugin != "flashinfer")
     calls = [from_disk(folder), GENERATE]
     (update, answers), _ = trial.run(trial.keywords(model_path=folder), calls, layers)
     assert update[0]

@@ -151,14 +151,3 @@ def test_missing_scale_stops_the_engine(new_host, folders, tmp_path):
     results, outcome = new_host.script({"engine": engine(str(folder))})
     assert results is None
     assert "has no model.layers.2.self_attn.k_proj.input_scale" in outcome.log
-
-
-def test_experts_in_a_variant_that_the_host_lacks_are_refused(old_host, tmp_path):
-    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-    model = models.build(transformers.Qwen3MoeConfig(**models.SMALL, **experts, head_dim=32))
-    cases = {
-        name: (fp8.save(model, tmp_path / name, name, keep=("lm_head", "mlp.gate")), [], [])
-        for name in (fp8.PER_TOKEN, fp8.BLOCKS)
-    }
-    for name, result in old_host.load(cases).items():
-        assert f"mlp.experts is in {name}. Only SGLang can serve MoE experts" in result["error"]

@@ -14,19 +14,6 @@ def check(host, folder, **settings):
     return result["info"]["accel_plugins"]["gemlite"]
 
 
-def test_experts_and_router_stay_16_bit(new_host, tmp_path):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    config = transformers.Qwen3MoeConfig(**models.SMALL, **experts, head_dim=32)
-    folder = models.save(models.build(config), tmp_path)
-    report = check(new_host, folder)
-    assert report["layers"] == 4
-    assert report["left_alone"] == {
-        "MoE experts stay 16-bit": 2,
-        "routers and other unsharded projections stay 16-bit": 2,
-        "the embedding and the head stay 16-bit": 2,
-    }
-
-
 def test_layers_that_share_keys_and_values_need_none_of_their_own(old_host, tmp_path):
     sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
     heads = {"head_dim": 128, "global_head_dim": 128, "initializer_range": 0.02}

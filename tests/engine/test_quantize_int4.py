@@ -11,7 +11,7 @@ from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_s
 
 from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.cli import quantize
-from tests.support import models, published, reference, vision
+from tests.support import architectures, experts, models, published, reference, vision
 from tests.support.engines import CPU, request
 
 GENERATE = ["generate", request(models.prompts(5, 40), new_tokens=3)]
@@ -42,8 +42,9 @@ def decoded(folder):
 
 def as_saved(source, folder):
     model = reference.load(source)
+    of_experts = {f"{n}.{e}.{p}_proj.weight": part for n, _, e, p, part in experts.parts(model)}
     for name, weight in decoded(folder).items():
-        original = model.get_parameter(name)
+        original = of_experts[name] if ".experts." in name else model.get_parameter(name)
         assert (weight - original).norm() < 0.2 * original.norm()
         original.copy_(weight)
     return model
@@ -63,14 +64,12 @@ def test_smollm2_stays_nearer_than_on_load(old_host, tmp_path):
         assert published.kl(samples, answers) <= 0.085
 
 
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32}
 MODELS = {
     "biases and a tied head": (
         transformers.Qwen2Config(**models.SMALL, tie_word_embeddings=True),
         8,
     ),
     "fused on disk": (transformers.Phi3Config(**models.SMALL, pad_token_id=None), 8),
-    "experts": (transformers.Qwen3MoeConfig(**models.SMALL, **EXPERTS), 4),
 }
 
 
@@ -84,6 +83,33 @@ def test_the_engine_serves_what_torchao_reads(new_host, tmp_path, config, layers
     reference.assert_matches(result["answers"][0], as_saved(source, folder))
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder).named_parameters()
     assert {name for name, weight in loaded if hasattr(weight, "qdata")} == set(decoded(folder))
+
+
+def test_experts_with_tensor_parallelism(old_host, tmp_path):
+    source = models.save(experts.build("GLM-4-MoE"), tmp_path / "source")
+    folder = write(source, tmp_path / "out", *FEW)
+    engine = CPU | {"model_path": folder, "tp_size": 2}
+    [result], _ = old_host.script({"engine": engine, "calls": [GENERATE]})
+    report = result["info"]["accel_plugins"]["torchao"]
+    assert (report["layers"], report["expert_layers"], report["decoded"]) == (10, 2, 0)
+    reference.assert_matches(result["answers"][0], as_saved(source, folder))
+
+
+def test_experts_get_the_names_that_each_model_reads(new_host, tmp_path):
+    names = [f"{name}ForCausalLM" for name in ("Mixtral", "GraniteMoe", "NemotronH")]
+    cases = {}
+    for name in (*names, "Llama4ForConditionalGeneration"):
+        source, shared = (
+            architectures.save(name, tmp_path / name),
+            ["--enable-multimodal"] * (name not in names),
+        )
+        cases[name, "stock"] = source, shared, []
+        cases[name] = write(source, tmp_path / f"{name}.out", *FEW), shared, []
+    loaded = new_host.load(cases)
+    for name in (*names, "Llama4ForConditionalGeneration"):
+        assert loaded[name]["report"]["torchao"]["expert_layers"], loaded[name]
+        for own, right in loaded[name, "stock"]["weights"].items():
+            assert (loaded[name]["weights"][own] - right).norm() <= 0.2 * right.norm(), (name, own)
 
 
 def test_vision_language_model(old_host, tmp_path):

@@ -23,7 +23,7 @@ def save(name, folder):
     # Every token uses every expert, so rounding cannot change the routing.
     source = architectures.save(name, folder / "source", num_experts_per_tok=4, **sizes)
     fp8.change_matching(source, ".*down_proj", lambda weight: 8 * weight)  # So that MLPs count.
-    settings = {"kv_cache": True, "experts": algorithm == fp8.STATIC}
+    settings = {"kv_cache": True}
     exported = architectures.export(source, folder / "fp8", algorithm, **settings)
     # The calibration text is short, and torch 2.11 makes NaN of a value too large for the cache.
     fp8.change_matching(exported, ".*[kv]_scale", lambda scale: 4 * scale)

@@ -128,13 +128,7 @@ def test_experts_are_left_to_the_host(old_host, tmp_path):
     for layer in model.requires_grad_(False).model.layers:
         layer.mlp.experts.down_proj *= 10
     fp8.save(model, tmp_path, fp8.STATIC, keep=("lm_head", "mlp.gate"))
-    changes = {}
-    for name, weight in fp8.read_tensors(tmp_path).items():
-        if ".experts." in name:
-            changes[f"{name}_scale"] = scale = fp8.weight_scale(weight, fp8.STATIC)
-            changes[name] = fp8.to_fp8(weight, scale)
-            changes[name.replace(".weight", ".input_scale")] = torch.tensor(0.02)
-    fp8.change_tensors(tmp_path, changes)
+    fp8.quantize_experts(tmp_path, fp8.STATIC)
 
     answers, report, _ = serve(old_host, tmp_path, "bfloat16")
     assert (report["layers"], report["left_alone"]["MoE experts are left to SGLang"]) == (4, 2)

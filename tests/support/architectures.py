@@ -123,7 +123,9 @@ def build(architecture, seed=0, **changes):
     model = kind(kind.config_class(**keywords)).eval().requires_grad_(False)
     for weight in model.parameters():
         if weight.dim() > 1:
-            rows = 4 ** torch.rand(*weight.shape[:-1], 1) * 4 ** torch.rand(())
+            outputs_last = weight.dim() == 3 and architecture.startswith(("Llama4", "GptOss"))
+            sizes = (len(weight), 1, weight.shape[2]) if outputs_last else (*weight.shape[:-1], 1)
+            rows = 4 ** torch.rand(sizes) * 4 ** torch.rand(())
             weight.copy_(0.01 * torch.randn_like(weight) * rows)
         else:
             weight += 0.1 * torch.rand_like(weight)

@@ -14,7 +14,7 @@ import torch
 from sglang_accel_plugins.gemlite.scheme import parse
 from sglang_accel_plugins.quant.algorithms import on_load
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
-from tests.support import reference
+from tests.support import experts, reference
 
 _FUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(
     ("gate_proj", "up_proj"), "gate_up_proj"
@@ -46,11 +46,16 @@ def fitted(weight, statistics, scheme):
     return torch.cat([slab.dequantize() for slab in slabs])
 
 
-def load(folder, by_rank, scheme="gemlite-4-64", **place):
+def load(folder, by_rank, scheme="gemlite-4-64", by_expert=False, **place):
     model = reference.load(folder, **place)
     for name, module in model.named_modules():
         if name.endswith("_proj") and ".experts." not in name:
             parts = module.weight.chunk(len(by_rank), int(name.endswith(("o_proj", "down_proj"))))
             for part, own in zip(parts, by_rank, strict=True):
                 part.copy_(fitted(part, own[in_engine(name)], scheme))
+    hidden = model.config.hidden_size
+    for name, rank, expert, projection, part in experts.parts(model, len(by_rank), by_expert):
+        own = by_rank[rank].get(name, by_rank[rank].get(name.replace("mlp", "block_sparse_moe")))
+        inputs = slice(hidden, None) if projection == "down" else slice(hidden)
+        part.copy_(fitted(part, own[expert, :, inputs], scheme))
     return model

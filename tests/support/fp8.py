@@ -129,11 +129,29 @@ def load(folder, ranks=1, dtype=torch.float32, device="cpu"):
 
 
 def _experts(tensors, name, count):
-    """Unquantized ones, which transformers saves one by one and holds as one tensor."""
+    """transformers saves them one by one, and holds them as one tensor."""
+
+    def matrix(name):
+        values = tensors[name].float()
+        return values * spread(tensors.get(f"{name}_scale", torch.ones(())), values.shape)
+
     layer, _, own = name.rpartition(".")
     parts = ("gate_proj", "up_proj") if own == "gate_up_proj" else (own,)
-    each = [[tensors[f"{layer}.{n}.{part}.weight"] for part in parts] for n in range(count)]
+    each = [[matrix(f"{layer}.{n}.{part}.weight") for part in parts] for n in range(count)]
     return torch.stack([torch.cat(matrices) for matrices in each])
+
+
+def quantize_experts(folder, algorithm):
+    """Those of a checkpoint from `save`."""
+    changes = {}
+    for name, weight in read_tensors(folder).items():
+        if ".experts." in name:
+            changes[f"{name}_scale"] = scale = weight_scale(weight, algorithm)
+            changes[name] = to_fp8(weight, spread(scale, weight.shape))
+            if algorithm == STATIC:
+                changes[name.replace(".weight", ".input_scale")] = torch.tensor(0.02)
+    change_tensors(folder, changes)
+    return str(folder)
 
 
 def _round_input(fixed, parts, _, inputs):

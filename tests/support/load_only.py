@@ -40,12 +40,32 @@ def decoded(implementation):
     return weight.codes.float() * scales.repeat_interleave(weight.column_group, 1)
 
 
+def decoded_experts(experts):
+    """As the host holds them."""
+    from sglang_accel_plugins.kernels.wna16 import reference
+
+    layer = experts.layer
+    gate_up, down = (
+        torch.stack([reference.dequantize(weight.of_expert(e)).T for e in range(layer.experts)])
+        for weight in (experts.gate_up, experts.down)
+    )
+    halves = len(layer.projections) - 1
+    gate_up = gate_up[:, : halves * layer.intermediate, : layer.hidden]
+    if not layer.has_bias:
+        gate_up = torch.cat([gate_up[:, half::halves] for half in range(halves)], 1)
+    return {"w13_weight": gate_up, "w2_weight": down[:, : layer.hidden, : layer.intermediate]}
+
+
 def weights_of(model):
     """Every parameter, decoded to the values that it stands for."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     for name, module in model.named_modules():
         method = getattr(module, "quant_method", None)
-        if hasattr(method, "implementation"):
+        if hasattr(method, "implementation") and hasattr(module, "w13_weight"):
+            weights |= {
+                f"{name}.{own}": w for own, w in decoded_experts(method.implementation).items()
+            }
+        elif hasattr(method, "implementation"):
             values = decoded(method.implementation)
             for start, shard in method.unquantized.items():
                 values[start : start + len(shard)] = shard

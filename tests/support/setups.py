@@ -3,11 +3,12 @@
 import functools
 from dataclasses import dataclass
 
-from tests.support import calibrated, fp8, models, reference, schemes
+from tests.support import calibrated, experts, fp8, models, reference, schemes
 
 
 def _int8(model, ranks):
     gemm = functools.partial(schemes.on_cpu, scheme="int8wo")
+    experts.replace(model, lambda part: schemes.values(schemes.quantized(part, "int8wo")), ranks)
     return schemes.replace_projections(model, gemm, ranks)
 
 

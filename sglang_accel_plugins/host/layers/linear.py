@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -10,8 +9,9 @@ from sglang_accel_plugins.host import seams
 
 ENCODERS = re.compile(r"vision|visual|audio|projector|resampler")
 _EXPERTS, _READ = "MoE experts", "weights that the host reads itself"
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 _BY_NAME = {
-    _EXPERTS: re.compile(r"(^|\.)experts\."),
+    "experts that are separate layers": re.compile(r"(^|\.)experts\."),
     "image and audio encoders": ENCODERS,
     # Convolutions that are stored as linear layers, the part of latent attention that the host
     # folds into its queries, and DeepSeek V4's grouped output projection.
@@ -30,6 +30,12 @@ def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def layer_number(name: str) -> int:
+    """Of the decoder layer that a tensor belongs to, or -1."""
+    found = _LAYER.search(name)
+    return int(found[1]) if found else -1
+
+
 def _kind_to_leave(linear: torch.nn.Module, name: str) -> str | None:
     for kind, pattern in _BY_NAME.items():
         if pattern.search(name):
@@ -43,11 +49,13 @@ def _kind_to_leave(linear: torch.nn.Module, name: str) -> str | None:
     return None
 
 
-def held_by_plugins(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """The linear layers whose `weight` is empty."""
+def emptied_weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters whose values a plugin holds."""
     for name, module in model.named_modules():
         if hasattr(getattr(module, "quant_method", None), "implementation"):
-            yield name, module
+            for own, weight in module.named_parameters(name, recurse=False):
+                if own.endswith("weight"):
+                    yield own, weight
 
 
 def reason_to_withhold(layer: torch.nn.Module, name: str) -> str | None:
@@ -83,11 +91,9 @@ def ignores_own_keys_and_values(model: torch.nn.Module, name: str) -> bool:
 
 
 def other_weights(model: torch.nn.Module) -> Iterator[str]:
-    """A reason for each GEMM in the model that is not a linear layer of the host."""
+    """A reason for each GEMM in the model that is neither a linear layer nor experts."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, seams.EXPERTS.get()):
-            yield "MoE experts stay 16-bit"
-        elif isinstance(module, seams.EMBEDDING.get()) or name.endswith("lm_head"):
+        if isinstance(module, seams.EMBEDDING.get()) or name.endswith("lm_head"):
             yield "the embedding and the head stay 16-bit"
         elif isinstance(module, torch.nn.Linear):
             yield "a plain torch.nn.Linear, which the host does not let us replace"

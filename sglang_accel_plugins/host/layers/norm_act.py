@@ -32,7 +32,7 @@ def hand_over(model: torch.nn.Module, active: ActivePlugins) -> None:
     """Offer the norms and activations. Call after loading, when it is known which are fused."""
     for module, kind, layer in _find(model):
         if isinstance(layer, str):
-            active.withhold(kind, layer)
+            active.withhold(layer, kind)
         elif implementation := active.offer(layer):
             (NormCall if kind is NormLayer else GateCall)(module, implementation).install()
 

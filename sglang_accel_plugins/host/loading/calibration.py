@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.errors import explain
+from sglang_accel_plugins.expert_types import ExpertsLayer, Routed
 from sglang_accel_plugins.host import flags, seams
 from sglang_accel_plugins.host.calibration import plan, prefill
 from sglang_accel_plugins.host.calibration.cache import Statistics, StatisticsCache
@@ -35,7 +36,7 @@ class Calibration:
         """For the report. None while the text has yet to run."""
         self._methods = {
             loader.layer.name: module.quant_method
-            for module, loader in weights.linears.loaders.items()
+            for module, loader in weights.layers.loaders.items()
             if active.has_taken(self.plugin, module.quant_method.implementation)
         }
 
@@ -61,7 +62,8 @@ class Calibration:
             "text": self._plan.text,
             "options": [option for option in settings.options if option[0] != "calibration"],
             "rank": (place.tp_rank, place.tp_size),
-            "inputs": {name: method.described.inputs for name, method in self._methods.items()},
+            "placement": seams.RESOLVED_ARGS.get()(self._runner.server_args).init_expert_location,
+            "inputs": {name: _inputs(method.described) for name, method in self._methods.items()},
         }
 
     def run(self) -> None:
@@ -88,8 +90,8 @@ class Calibration:
         methods = self._methods
         found: Statistics = {}
 
-        def observe(name: str, x: torch.Tensor) -> None:
-            if x.numel():
+        def observe(name: str, x: torch.Tensor | Routed) -> None:
+            if (x.x if isinstance(x, Routed) else x).numel():
                 found[name] = methods[name].implementation.measure(x, found.get(name))
 
         for name, method in methods.items():
@@ -107,3 +109,9 @@ class Calibration:
     def _hand_over(self, statistics: Statistics | None) -> None:
         for name, method in self._methods.items():
             method.implementation.calibrate(statistics[name] if statistics else None)
+
+
+def _inputs(layer: Any) -> object:
+    if isinstance(layer, ExpertsLayer):
+        return layer.experts, layer.hidden, layer.intermediate
+    return layer.inputs

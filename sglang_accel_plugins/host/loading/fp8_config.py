@@ -1,6 +1,6 @@
 """The host's ModelOpt configuration, with the layers that a plugin serves taken out of it.
 
-Everything else stays with the host's own methods: excluded layers, MoE experts and the like.
+Everything else stays with the host's own methods: excluded layers, experts in plain FP8 and so on.
 """
 
 import re
@@ -79,6 +79,9 @@ class SharedConfig(ModelOptFp8Config):  # type: ignore[misc]
             return method
         if is_linear and not kept:
             return PluginMethod(prefix, fp8_config=self)
+        if self._algorithm != "FP8" and isinstance(layer, seams.EXPERTS.get()):
+            layer._accel_needs_plugin = True  # It is offered when the 16-bit method allocates.
+            return None
         if kept and self._algorithm != "FP8":
             raise AccelError(
                 f"{prefix} is in {self._algorithm}. Only SGLang can serve {kept}, and it knows "

@@ -4,13 +4,14 @@ They go by the checkpoint's names, since models' loaders drop them, fail on them
 weight without them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host.layers.linear import parent_of
+from sglang_accel_plugins.host.loading.experts_loader import ExpertsLoader
 from sglang_accel_plugins.host.loading.kv_scales import KvScales, is_kv_scale
 from sglang_accel_plugins.host.loading.loader import WeightLoader
 from sglang_accel_plugins.host.loading.origins import Origin, origin_of
@@ -22,7 +23,10 @@ FP8 = torch.float8_e4m3fn
 
 class Fp8Scales:
     def __init__(
-        self, model: torch.nn.Module, loaders: Mapping[Any, WeightLoader], static: bool
+        self,
+        model: torch.nn.Module,
+        loaders: Mapping[Any, WeightLoader | ExpertsLoader],
+        static: bool,
     ) -> None:
         self._model, self._loaders = model, loaders
         self.of_kv_cache = KvScales(model)
@@ -32,12 +36,13 @@ class Fp8Scales:
         self._held: set[str] = set()
         """The checkpoint's weights that are known to go to a plugin's layer."""
         self._destinations: dict[str, str] = {}
-        for module in loaders:
-            if isinstance(module.quant_method.implementation, StoredLinear):
-                for name in self._names:  # The model's loader looks for a place for each scale.
-                    nothing = module.weight.new_empty(0, dtype=torch.float32)
-                    setattr(module, name, place := torch.nn.Parameter(nothing, False))
-                    vars(place)["weight_loader"] = self._note_scale
+        for module, loader in loaders.items():
+            for name in _scale_places(
+                module, loader, self._names
+            ):  # The model's loader needs them.
+                nothing = torch.empty(0, dtype=torch.float32, device=loader.layer.device)
+                setattr(module, name, place := torch.nn.Parameter(nothing, False))
+                vars(place)["weight_loader"] = self._note_scale
 
     def _note_scale(self, place: Any, scale: torch.Tensor, *rest: Any, **keywords: Any) -> None:
         for name in origin.stored if (origin := origin_of(scale)) else ():
@@ -90,6 +95,12 @@ class Fp8Scales:
                     raise AccelError(f"The checkpoint has no {scale}, which its FP8 weight needs.")
                 if not whole and scale in scales and name not in arrived:
                     raise AccelError(f"An update has to bring {scale} in one call with {name}.")
+
+
+def _scale_places(module: Any, loader: Any, names: Sequence[str]) -> Sequence[str]:
+    if not isinstance(loader, ExpertsLoader):
+        return names if isinstance(module.quant_method.implementation, StoredLinear) else ()
+    return () if loader.layer.stored is None else ("w13_weight_scale", "w2_weight_scale")
 
 
 def _share_scale(layer: Any, origin: Origin, scales: Mapping[str, torch.Tensor]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.core import manager
-from sglang_accel_plugins.core.active_plugins import ActivePlugins
+from sglang_accel_plugins.core.active_plugins import WITH_WEIGHTS, ActivePlugins
 from sglang_accel_plugins.core.report import Count, Report, add_shares, describe
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host import flags, memory, preflight, seams
@@ -18,6 +18,7 @@ from sglang_accel_plugins.host.layers import fusion, linear, norm_act
 from sglang_accel_plugins.host.layers.method import PluginMethod
 from sglang_accel_plugins.host.loading import detection
 from sglang_accel_plugins.host.loading.calibration import Calibration
+from sglang_accel_plugins.host.loading.experts_offer import ExpertsOffer
 from sglang_accel_plugins.host.loading.model_weights import ModelWeights
 from sglang_accel_plugins.host.overlap import decoder
 from sglang_accel_plugins.layer_types import LinearLayer
@@ -30,6 +31,7 @@ def install() -> None:
     seams.LOAD_MODEL.wrap(_load_model)
     seams.BUILD_MODEL.wrap(_build_model)
     seams.NEW_LINEAR.wrap(_new_linear)
+    seams.CREATE_EXPERTS.wrap(_create_experts)
     seams.FIND_WEIGHTS.wrap(_find_weights)
     seams.READ_WEIGHTS.wrap(_read_weights)
     seams.SIZE_KV_CACHE.wrap(_size_kv_cache)
@@ -48,6 +50,12 @@ class Load:
         self._as_fp8 = detection.builds_as_fp8(self._checkpoint)
         self.is_encoded = self._checkpoint is not None and not self._as_fp8
         """Whether the checkpoint is quantized, though the host builds a 16-bit model."""
+        self.has_other_fp8 = bool(checkpoint and self._as_fp8 and checkpoint.needs_plugin)
+        """Whether it is in one of the variants of FP8 that the host lacks."""
+        self.experts: ExpertsOffer | None = None
+        """While the model is being built."""
+        if self._checkpoint or active.replaces(*WITH_WEIGHTS):
+            self.experts = ExpertsOffer(active, runner, self.is_encoded)
         self.report: Report = {}
         self.memory: dict[str, Any] = {}
         self.weights: ModelWeights | None = None
@@ -58,7 +66,8 @@ class Load:
     def after_build(self, model: torch.nn.Module) -> None:
         if plugin := self.active.replaces(ParallelModel):
             self.overlapped = decoder.OverlappedDecoder(plugin, model)
-        if self._checkpoint or self.active.replaces(LinearLayer):
+        if self.experts:
+            self.experts = None
             config = self._runner.model_config
             self.weights = ModelWeights(model, config, self.active, self._checkpoint)
             if planned := plan.of(self._runner.server_args):
@@ -70,7 +79,7 @@ class Load:
         runner = self._runner
         resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
         if self.weights:
-            self.weights.linears.settle(dummy=runner.load_config.load_format == "dummy")
+            self.weights.layers.settle(dummy=runner.load_config.load_format == "dummy")
             self.weights.expects_whole = False
             if self._checkpoint:
                 self.active.close_stored(self._count_decoded(self.weights.decoded))
@@ -80,7 +89,9 @@ class Load:
             norm_act.hand_over(runner.model, self.active)
             if not self._checkpoint:  # Its layers may have fused all that a pipeline stage has.
                 self.active.check_each_took_some(*norm_act.KINDS)
-        if self.overlapped and any(each.mixes_rows for each in self.active.linears):
+        if self.overlapped and any(
+            getattr(each, "mixes_rows", False) for each in self.active.holders
+        ):
             raise AccelError(
                 f"The {self.overlapped.plugin} plugin multiplies a batch in chunks, but these "
                 "layers have one scale for the whole batch. Use a scheme with one for each row."
@@ -88,9 +99,9 @@ class Load:
         self.active.warm_up()
         if self.overlapped:
             self.overlapped.hand_over(self.active)
-        self.memory = memory.measure(runner, self.active.linears)
+        self.memory = memory.measure(runner, self.active.holders)
         self.report = add_shares(self.active.report(), self.memory["weight_bytes"])
-        if self.active.linears:  # The host looks for this before it saves or sends weights.
+        if self.active.holders:  # The host looks for this before it saves or sends weights.
             runner.model._weight_export_error = (
                 "A plugin holds this model's weights, so SGLang cannot save or send them. "
                 "Use an engine that has no plugin on."
@@ -163,10 +174,20 @@ def get_ready(original: Callable[..., Any], *arguments: Any, **keywords: Any) ->
     return result
 
 
-def _build_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    model = original(*arguments, **keywords)
-    if Load.under_way:
-        Load.under_way.after_build(model)
+def _build_model(
+    original: Callable[..., Any], model_config: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    if not (load := Load.under_way):
+        return original(model_config, *arguments, **keywords)
+    # For ModelOpt, the host swaps Mixtral for a class with a linear layer for each matrix.
+    is_mixtral = load.has_other_fp8 and model_config.hf_config.architectures == [
+        "MixtralForCausalLM"
+    ]
+    with seams.replaced(
+        model_config, "quantization", "fp8" if is_mixtral else model_config.quantization
+    ):
+        model = original(model_config, *arguments, **keywords)
+    load.after_build(model)
     return model
 
 
@@ -180,9 +201,17 @@ def _new_linear(
     given = inspect.signature(original).bind(layer, *arguments, **keywords).arguments
     name = given.get("prefix", "")
     if reason := linear.reason_to_withhold(layer, name):
-        load.active.withhold(LinearLayer, reason)
+        load.active.withhold(reason, LinearLayer)
     else:
         layer.quant_method = PluginMethod(name, None if load.is_encoded else load.active.offer)
+
+
+def _create_experts(
+    original: Callable[..., None], method: Any, layer: Any, *rest: Any, **keywords: Any
+) -> None:
+    offer = Load.under_way and Load.under_way.experts
+    if not (offer and isinstance(layer, seams.EXPERTS.get()) and offer.take(layer, keywords)):
+        original(method, layer, *rest, **keywords)
 
 
 def _find_weights(original: Callable[..., Any], loader: Any, *rest: Any, **keywords: Any) -> Any:
@@ -212,8 +241,8 @@ def _size_kv_cache(
     load = None if runner.is_draft_worker else Load.finished
     if load:
         load.settle_kv_cache(runner.kv_cache_dtype)
-    linears = load.active.linears if load else []
-    scratch = max((each.scratch_bytes for each in linears), default=0)
+    holders = load.active.holders if load else []
+    scratch = max((each.scratch_bytes for each in holders), default=0)
     if not scratch:
         return original(runner, *arguments, **keywords)
     # CUDA graphs allocate from a pool of their own, so there can be two of it.

@@ -33,10 +33,10 @@ Write = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Has the host's loader write a source into a target, and returns the target."""
 _BLANK = -1  # All bits set: a NaN in every float type.
 _INTEGERS = {2: torch.int16, 4: torch.int32}
-_ONE_AT_A_TIME = threading.RLock()  # Some loaders use threads, and each call needs much memory.
+ONE_AT_A_TIME = threading.RLock()  # Some loaders use threads, and each call needs much memory.
 
 
-def _are_codes(tensor: torch.Tensor) -> bool:
+def are_codes(tensor: torch.Tensor) -> bool:
     return tensor.itemsize < 2 or not tensor.is_floating_point()
 
 
@@ -122,12 +122,12 @@ class WeightLoader:
                 weight.data = nothing
             return target
 
-        with _ONE_AT_A_TIME, _disable_current_modes():  # `Writes` need not watch this.
+        with ONE_AT_A_TIME, _disable_current_modes():  # `Writes` need not watch this.
             origin, was_whole = origin_of(loaded), self.is_whole()
             if not (origin and self._take_encoded(origin, loaded, write)):
                 self._take_plain(origin, loaded, write)
             names = list(origin.stored if origin else ())
-            is_mixed = len(names) > 1 and not _are_codes(loaded)
+            is_mixed = len(names) > 1 and not are_codes(loaded)
             self.arrived |= dict.fromkeys(names, None if is_mixed else loaded.dtype)
             if self._is_stored and not self._is_trial and (self.is_serving or self.is_whole()):
                 self._implementation.complete()
@@ -135,7 +135,7 @@ class WeightLoader:
                 self._on_loaded()
 
     def _take_plain(self, origin: Origin | None, loaded: torch.Tensor, write: Write) -> None:
-        if _are_codes(loaded):
+        if are_codes(loaded):
             if not self._is_stored:
                 cause = "so it is already quantized. Use the 16-bit checkpoint"
             elif origin and origin.is_encoded:
@@ -158,7 +158,7 @@ class WeightLoader:
 
     def _take_encoded(self, origin: Origin, loaded: torch.Tensor, write: Write) -> bool:
         """Returns False if the tensor has been decoded, or has to be."""
-        is_intact = _are_codes(loaded) or isinstance(loaded, EncodedTensor)
+        is_intact = are_codes(loaded) or isinstance(loaded, EncodedTensor)
         if not (self._is_stored and origin.is_encoded and is_intact):
             return False
         rows, first_column = self._locate(loaded, write)

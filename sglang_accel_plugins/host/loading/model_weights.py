@@ -11,17 +11,17 @@ from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.host.layers.linear import layer_number
 from sglang_accel_plugins.host.loading import encoded, origins
 from sglang_accel_plugins.host.loading.completeness import Completeness
 from sglang_accel_plugins.host.loading.detection import builds_as_fp8
 from sglang_accel_plugins.host.loading.fp8_scales import Fp8Scales
-from sglang_accel_plugins.host.loading.linears import Linears
+from sglang_accel_plugins.host.loading.held_layers import HeldLayers
 from sglang_accel_plugins.host.loading.writes import Writes
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 # Packed weights of other formats. A model's loader skips the names that it does not know.
 _PACKED = re.compile(r"\.(_weight_qdata|qweight|weight_packed)$")
-_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 
 
 class ModelWeights:
@@ -31,9 +31,9 @@ class ModelWeights:
         self, model: Any, model_config: Any, active: ActivePlugins, checkpoint: Checkpoint | None
     ) -> None:
         self._model, self._active = model, active
-        self.linears = Linears(model, active, as_fp8 := builds_as_fp8(checkpoint))
+        self.layers = HeldLayers(model, active, as_fp8 := builds_as_fp8(checkpoint))
         static = checkpoint is not None and checkpoint.algorithm == "FP8"
-        self.fp8 = Fp8Scales(model, self.linears.loaders, static) if as_fp8 else None
+        self.fp8 = Fp8Scales(model, self.layers.loaders, static) if as_fp8 else None
         self._completeness = Completeness(model, model_config)
         self._mtp_layers = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
         self._shapes: dict[str, torch.Size] = {}
@@ -57,7 +57,7 @@ class ModelWeights:
 
     def requantize(self, tensors: Tensors) -> None:
         """Load the plugin's layers again. The host's own weights are left as they are."""
-        loaders = self.linears.loaders.values()
+        loaders = self.layers.loaders.values()
         # Some loaders end by deleting a layer, and then fail on its tensors or at that last step.
         kept = {name for name, _ in (*self._model.named_parameters(), *self._model.named_buffers())}
         gone = {stored for stored, own in self._destinations.items() if own not in kept}
@@ -80,11 +80,11 @@ class ModelWeights:
         if self.fp8:  # It needs no files, and so may come from memory or through any loader.
             tensors = self.fp8.collect(self.read((), tensors))
         with contextlib.ExitStack() as stack:
-            for loader in self.linears.loaders.values():
+            for loader in self.layers.loaders.values():
                 stack.enter_context(loader.loading(trial))
             result = self._watch(load, self._fitting(tensors) if trial else tensors, writes, trial)
             if whole:
-                for loader in self.linears.loaders.values():
+                for loader in self.layers.loaders.values():
                     loader.check_loaded()
                 self._completeness.check(writes)
                 self._destinations = writes.destinations
@@ -125,7 +125,7 @@ class ModelWeights:
     def _fitting(self, tensors: Tensors) -> Tensors:
         """Refuse another model's tensors, which loaders would cut to size or skip in silence."""
         own = {name.rpartition(".")[2] for name, _ in self._model.named_parameters()}
-        last = max(map(_layer_number, self._shapes), default=None)
+        last = max(map(layer_number, self._shapes), default=None)
         for name, tensor in tensors:
             if (packed := _PACKED.search(name)) and packed[1] not in own:
                 raise AccelError(
@@ -137,11 +137,6 @@ class ModelWeights:
                     f"It does not fit: {name} has the shape {tuple(tensor.shape)}, and the "
                     f"served model's has {tuple(shape)}."
                 )
-            if last is not None and _layer_number(name) > last + self._mtp_layers:
+            if last is not None and layer_number(name) > last + self._mtp_layers:
                 raise AccelError(f"It does not fit: the served model has no layer for {name}.")
             yield name, tensor
-
-
-def _layer_number(name: str) -> int:
-    found = _LAYER.search(name)
-    return int(found[1]) if found else -1

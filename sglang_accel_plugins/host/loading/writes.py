@@ -33,7 +33,7 @@ class Writes:
         self._model, self._trial = model, trial
         self._buffers = {_storage(tensor): name for name, tensor in model.named_buffers()}
         self._names = self._buffers | {_storage(w): name for name, w in model.named_parameters()}
-        self._emptied = {_storage(m.weight): name for name, m in linear.held_by_plugins(model)}
+        self._emptied = {_storage(weight): name for name, weight in linear.emptied_weights(model)}
         self._spans: dict[StorageWeakRef, set[tuple[int, int]]] = defaultdict(set)
         self._replaced: set[int] = set()
         self.destinations: dict[str, str] = {}
@@ -95,7 +95,7 @@ class Writes:
         for tensor in tensors:
             if not tensor.numel() and (name := self._emptied.get(_storage(tensor))):
                 raise AccelError(
-                    f"SGLang's code for this model works on {name}.weight itself, so no plugin "
+                    f"SGLang's code for this model works on {name} itself, so no plugin "
                     "can hold that layer."
                 )
 

@@ -79,7 +79,7 @@ def weight_pairs(
 
 
 @gluon.constexpr_function
-def _store_layout(columns: int, warps: int) -> gl.BlockedLayout:
+def store_layout(columns: int, warps: int) -> gl.BlockedLayout:
     """Each thread has 16 bytes of a row."""
     return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
 
@@ -129,7 +129,7 @@ def _store_result(
         gate, up = total.reshape(total.shape[0], total.shape[1] // 2, 2).split()
         result = (gate / (1 + gl.exp(-gate)) * up).to(out_ptr.dtype.element_ty)
         if result.shape[0] >= 64:  # Else a thread would store only two or four bytes at a time.
-            result = gl.convert_layout(result, _store_layout(result.shape[1], gl.num_warps()))
+            result = gl.convert_layout(result, store_layout(result.shape[1], gl.num_warps()))
         _, half_place, half_inside = _places(result, span, M, N // 16 * 8)
         gl.store(out_ptr + half_place, result, half_inside)
     else:

@@ -18,7 +18,10 @@ _REFERENCE_SLAB = 1 << 24  # weights that the reference dequantizes at a time
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A matrix from K inputs to N outputs: weight = value * scale + offset."""
+    """A matrix from K inputs to N outputs: weight = value * scale + offset.
+
+    For the matrices of all experts, each tensor has one more axis in front.
+    """
 
     words: torch.Tensor
     """[K * bits / packing, N]. Consecutive inputs share a word, low bits first."""
@@ -45,7 +48,7 @@ class PackedWeight:
 
     @property
     def n(self) -> int:
-        return self.words.shape[1]
+        return self.words.shape[-1]
 
     @property
     def result_n(self) -> int:
@@ -53,16 +56,26 @@ class PackedWeight:
 
     @property
     def k(self) -> int:
-        return self.words.shape[0] * self.packing // self.bits
+        return self.words.shape[-2] * self.packing // self.bits
 
     @property
     def group(self) -> int:
-        return self.k // self.affine.shape[0]
+        return self.k // self.affine.shape[-3]
 
     @property
     def kernel_group(self) -> int:
         """`group` as a compile-time constant: one value serves per-row weights of any K."""
-        return self.group if self.affine.shape[0] > 1 else 1 << 30
+        return self.group if self.affine.shape[-3] > 1 else 1 << 30
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for each in (self.words, self.affine, self.fp8_scales) if each is not None]
+
+    def of_expert(self, expert: int) -> "PackedWeight":
+        scales = None if self.fp8_scales is None else self.fp8_scales[expert]
+        return replace(
+            self, words=self.words[expert], affine=self.affine[expert], fp8_scales=scales
+        )
 
     def clone(self) -> "PackedWeight":
         return replace(self, words=self.words.clone(), affine=self.affine.clone())

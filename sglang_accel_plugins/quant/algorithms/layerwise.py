@@ -16,12 +16,14 @@ from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 from sglang_accel_plugins.errors import AccelError
+from sglang_accel_plugins.quant.algorithms import gptq_experts
 from sglang_accel_plugins.quant.algorithms.gptq import Gptq
 from sglang_accel_plugins.quant.algorithms.source import failing_as
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
-# Routers, experts, and the parts of latent attention, which SGLang uses in 16 bits.
+# Routers, experts that are layers of their own, and the parts of latent attention, which SGLang
+# uses in 16 bits.
 _LEFT = re.compile(r"gate$|router|\.experts\.|(q_a|kv_a|kv_b)_proj")
 _MIN_GROUP = 32
 
@@ -33,10 +35,18 @@ def quantize(
     device: str,
     pack: Callable[[QuantizedMatrix, torch.dtype], Any],
 ) -> dict[str, Any]:
-    """Returns the state dict, in which `pack` has made each quantized weight. `model` is spent."""
+    """Returns the state dict, in which `pack` has made each quantized weight. `model` is spent.
+
+    A layer of experts has one entry, which maps an expert and a projection to its weight.
+    """
     lists = [each for each in model.get_decoder().modules() if type(each) is torch.nn.ModuleList]
     layers = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
     linears, state = _linears(model, layers, scheme), model.state_dict()
+    experts = gptq_experts.find(model, layers)
+    inputs = [linear.in_features for linear in linears.values()]
+    _check_group(
+        scheme, inputs + [k for each in experts.values() for k in each.down_proj.shape[1:]]
+    )
     tokens = pad_sequence(
         [torch.tensor(each) for each in samples], batch_first=True, padding_value=-1
     )
@@ -54,6 +64,12 @@ def quantize(
         linear.weight.data = matrix.dequantize().to(linear.weight.dtype)
         state[f"{name}.weight"] = pack(matrix, weight.dtype)
 
+    def quantize_experts(name: str, module: Any, *inputs: Any) -> None:
+        fused = {own: state.pop(f"{name}.{own}") for own, _ in module.named_parameters()}
+        dtype = next(iter(fused.values())).dtype
+        matrices = gptq_experts.quantize(module, fused, inputs, is_text, scheme)
+        state[name] = {place: pack(matrix.checked(name), dtype) for place, matrix in matrices}
+
     def enter(layer: torch.nn.Module, *inputs: Any) -> Any:
         dtype = torch.float32 if device == "cpu" else None  # Most CPUs are slow in 16 bits.
         layer.to(device, dtype)
@@ -66,6 +82,10 @@ def quantize(
 
     for name, linear in linears.items():
         linear.register_forward_pre_hook(functools.partial(quantize_linear, name))
+    for name, module in experts.items():
+        module.register_forward_pre_hook(
+            functools.partial(quantize_experts, name), with_kwargs=True
+        )
     for layer in layers:
         layer.register_forward_pre_hook(enter, with_kwargs=True)
         layer.register_forward_hook(leave)
@@ -90,10 +110,12 @@ def _linears(model: Any, layers: torch.nn.Module, scheme: Scheme) -> dict[str, t
     }
     if not linears:
         raise AccelError(f"This model has no linear layer that {scheme} can take.")
-    group = math.gcd(scheme.group or 0, *(linear.in_features for linear in linears.values()))
-    if group != scheme.group:
+    return linears
+
+
+def _check_group(scheme: Scheme, inputs: Sequence[int]) -> None:
+    if (group := math.gcd(scheme.group or 0, *inputs)) != scheme.group:
         raise AccelError(
             f"Groups of {scheme.group} do not divide the inputs of all layers of this model. "
             f"Use --algorithm int4wo-{group}."
         )
-    return linears

@@ -7,6 +7,8 @@ as attention sinks, one input is a thousand times the rest, and yet the rest mat
 
 import torch
 
+from sglang_accel_plugins.quant.algorithms.weighted_fit import relative_sizes
+
 _STRENGTH = 0.45
 _MIN_WEIGHT_SIZE = 1 / 8
 """Beside the median column's. An update may bring larger weights."""
@@ -15,8 +17,7 @@ _ROWS = 1024
 
 def measure(x: torch.Tensor, codes: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
     """[2, K]: each input's largest ratio to its token's mean, and the norm of its codes."""
-    sizes = x.float().abs()
-    peaks = (sizes / sizes.mean(1, keepdim=True).clamp(min=torch.finfo(sizes.dtype).tiny)).amax(0)
+    peaks = relative_sizes(x).amax(0)
     if earlier is not None:
         return torch.stack([peaks.maximum(earlier[0]), earlier[1]])
     squares = torch.stack([rows.float().square().sum(0) for rows in torch.split(codes, _ROWS)])

@@ -20,15 +20,23 @@ _MAX_CLIPPED, _ROOM = 1.5, 0.5
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def measure(x: torch.Tensor) -> torch.Tensor:
-    """[2, K]: each input's sum of squares, and the same with all tokens brought to one mean size.
+def relative_sizes(x: torch.Tensor) -> torch.Tensor:
+    """Of each input, beside the mean of its token."""
+    sizes = x.float().abs()
+    return sizes / sizes.mean(1, keepdim=True).clamp(min=torch.finfo(sizes.dtype).tiny)
+
+
+def squares(x: torch.Tensor) -> torch.Tensor:
+    """[2, tokens, K]: each input's square, and the same with all tokens brought to one mean size.
 
     The second protects the few tokens that serve as attention sinks. Most of their inputs are tiny
     and yet matter, so the weights that meet their one large input have to be all the more exact.
     """
-    sizes = x.float().abs()
-    means = sizes.mean(1, keepdim=True).clamp(min=torch.finfo(sizes.dtype).tiny)
-    return torch.stack([sizes.square().sum(0), (sizes / means).square().sum(0)])
+    return torch.stack([x.float(), relative_sizes(x)]).square_()
+
+
+def measure(x: torch.Tensor) -> torch.Tensor:
+    return squares(x).sum(1)
 
 
 def importance_of(statistics: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ Newer exports repeat it in `config.json`, in other words.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ STATIC, PER_TOKEN, BLOCKS = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"
 ALGORITHMS = (STATIC, PER_TOKEN, BLOCKS)
 _OWN_FILE, _CONFIG = "hf_quant_config.json", "config.json"
 _DEFAULT_BLOCK = 128
+_ALL_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_weight_scale)?")
 _TOPICS = {
     "algorithm": "the algorithm",
     "kv_cache": "the KV cache",
@@ -187,13 +189,36 @@ class Fp8Weight(SavedWeight):
         return QuantizedMatrix(self.as_stored, scales, group, input_scale=input_scale)
 
 
+def _by_expert(tensors: Tensors) -> Tensors:
+    """Llama 4's experts are one [experts, K, N] tensor, with one scale or some blocks for each."""
+    waiting: dict[str, dict[bool, torch.Tensor]] = {}
+    for name, tensor in tensors:
+        found = _ALL_EXPERTS.fullmatch(name)
+        if not found or not (found[3] or tensor.itemsize == 1):
+            yield name, tensor
+            continue
+        parts = waiting.setdefault(whole := f"{found[1]}.{found[2]}_proj", {})
+        parts[bool(found[3])] = tensor.clone() if tensor.is_cuda else tensor
+        if len(parts) < 2:
+            continue
+        del waiting[whole]
+        names = found[2].split("_")
+        for expert, (codes, scale) in enumerate(zip(parts[False].mT, parts[True], strict=True)):
+            scales = (scale if scale.dim() else scale.expand(len(codes))).chunk(len(names))
+            for own, *pair in zip(names, codes.chunk(len(names)), scales, strict=True):
+                weight = f"{found[1]}.{expert}.{own}_proj.weight"
+                yield from zip((weight, f"{weight}_scale"), pair, strict=True)
+    for whole in waiting:
+        raise AccelError(f"The checkpoint has only one of {whole} and {whole}_weight_scale.")
+
+
 def read(checkpoint: Checkpoint, files: Sequence[str], tensors: Tensors) -> Weights:
     """Scales also pass by themselves, for the layers that SGLang serves."""
     import torch
 
     scheme, waiting = scheme_of(checkpoint), dict[str, Fp8Weight]()
     parts = {"weight", "weight_scale", *["input_scale"] * (scheme.activations == "static")}
-    for name, tensor in tensors:
+    for name, tensor in tensors if checkpoint.algorithm == STATIC else _by_expert(tensors):
         layer, _, part = name.rpartition(".")
         is_codes = part == "weight" and tensor.dtype == torch.float8_e4m3fn and tensor.dim() == 2
         if is_codes or part in parts - {"weight"}:

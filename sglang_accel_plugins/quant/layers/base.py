@@ -9,41 +9,56 @@ from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer
 from sglang_accel_plugins.kernels.layout import as_rows
 from sglang_accel_plugins.kernels.norm_act import reference
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
+from sglang_accel_plugins.layer_types import WeightsImplementation
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
 NOT_REACHED = "no calibration, since text does not reach it"
 
 
-class QuantizedLinear(LinearImplementation):
+class QuantizedLayer(WeightsImplementation):
     """It calls our operators on a GPU, and their references elsewhere."""
 
+    fp8_prefill = False
+    awaits_statistics = False
+    """Its weights then only have to last until the calibration text has run."""
+
+    def set_up(self, scheme: Scheme, device: torch.device) -> None:
+        self.scheme, self.on_gpu = scheme, device.type == "cuda"
+        self.backend = "triton" if self.on_gpu else "reference"
+        self.counters = new_tile_counters(device)
+        if self.on_gpu:
+            from sglang_accel_plugins.ops import experts, norm, w8a8, wna16  # noqa: F401 (registers them)
+
+    def add_note(self, note: str) -> None:
+        self.note = f"{self.note} and {note}" if self.note else note
+
+    def check_can_quantize(self, name: str) -> None:
+        if self.scheme.quantizer is None:
+            raise AccelError(
+                f"{name} cannot be updated from 16 bits: an update cannot change which layers are "
+                f"in {self.scheme}."
+            )
+
+
+class QuantizedLinear(QuantizedLayer, LinearImplementation):
     k: int
     """The inputs, with padding."""
     group: int
-    fp8_prefill = False
     input_scale: torch.Tensor | None = None
     """For static activations."""
     has_norm = has_gate = False
     """Whether it has taken over the norm before it, and the activation after it."""
-    awaits_statistics = False
-    """Its weights then only have to last until the calibration text has run."""
 
     def __init__(self, layer: LinearLayer, scheme: Scheme) -> None:
-        self.layer, self.scheme, self.on_gpu = layer, scheme, layer.device.type == "cuda"
-        self.backend = "triton" if self.on_gpu else "reference"
-        self.counters = new_tile_counters(layer.device)
-        if self.on_gpu:
-            from sglang_accel_plugins.ops import norm, w8a8, wna16  # noqa: F401 (registers them)
+        self.layer = layer
+        self.set_up(scheme, layer.device)
 
     @abstractmethod
     def _quantize(self, weight: torch.Tensor) -> Iterable[QuantizedMatrix]: ...
 
     @abstractmethod
     def _write(self, first_output: int, matrix: QuantizedMatrix) -> None: ...
-
-    def add_note(self, note: str) -> None:
-        self.note = f"{self.note} and {note}" if self.note else note
 
     def store(self, first_output: int, matrix: QuantizedMatrix) -> None:
         """Take some outputs, which have this layer's `k` and `group`."""
@@ -52,11 +67,7 @@ class QuantizedLinear(LinearImplementation):
         self.counters.zero_()
 
     def load(self, first_output: int, weight: torch.Tensor) -> None:
-        if self.scheme.quantizer is None:
-            raise AccelError(
-                f"{self.layer.name} cannot be updated from {weight.dtype}: an update cannot change "
-                f"which layers are in {self.scheme}."
-            )
+        self.check_can_quantize(self.layer.name)
         for slab in self._quantize(weight):
             self.store(first_output, slab)
             first_output += len(slab.codes)

@@ -35,8 +35,8 @@ class W8a8Linear(QuantizedLinear):
         self._input_scales: dict[int, float] = {}  # By the first output of each stored matrix.
         self.smoothing: torch.Tensor | None = None
         """What each input is multiplied by, and its weights divided by."""
-        self._fitted_smoothing = torch.ones(self.k, dtype=torch.float32, device="cpu")
         if scheme.smooths:
+            self._fitted_smoothing = torch.ones(self.k, dtype=torch.float32, device="cpu")
             self.smoothing = scales.new_ones(self.k)
             self.stored_bytes += self.smoothing.nbytes
 

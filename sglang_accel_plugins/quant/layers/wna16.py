@@ -1,25 +1,21 @@
 """A layer with packed weights, and 16-bit activations but for FP8 prefill."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
-from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer, Norm
+from sglang_accel_plugins import LinearImplementation, LinearLayer, Norm
 from sglang_accel_plugins.kernels.layout import as_rows, pad_last, round_up
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens
 from sglang_accel_plugins.kernels.wna16 import reference
-from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.quant import prefill
 from sglang_accel_plugins.quant.algorithms import weighted_fit
+from sglang_accel_plugins.quant.layers import packing
 from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLinear
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
-
-_KINDS = {"uint": "plain", "int": "centered", "fp8": "fp8"}
-_PACKING_SLAB = 1 << 24
 
 
 class Wna16Linear(QuantizedLinear):
@@ -28,16 +24,11 @@ class Wna16Linear(QuantizedLinear):
         self.fp8_prefill = fp8_prefill and scheme.bits <= prefill.MAX_BITS
         k = self.k = round_up(layer.inputs, reference.K_MULTIPLE)
         n = round_up(layer.outputs, reference.N_MULTIPLE)
-        self.group = math.gcd(scheme.group or k, k)
-        affine = torch.zeros((k // self.group, n, 2), dtype=layer.dtype, device=layer.device)
-        word = reference.WORD_TYPES[scheme.packing]
-        words = affine.new_zeros((k * scheme.bits // scheme.packing, n), dtype=word)
-        self.weight = PackedWeight(words, affine, scheme.bits, _KINDS[scheme.codes])
-        self.stored_bytes, self.bytes_in_dtype = words.nbytes + affine.nbytes, affine.nbytes
-        if self.fp8_prefill:
-            scales = affine.new_ones(n, dtype=torch.float32)
-            self.weight = replace(self.weight, activations="fp8", fp8_scales=scales)
-            self.stored_bytes += scales.nbytes
+        self.weight = packing.new_weight(
+            (n, k), scheme, self.fp8_prefill, layer.dtype, layer.device
+        )
+        self.group, self.bytes_in_dtype = self.weight.group, self.weight.affine.nbytes
+        self.stored_bytes = sum(tensor.nbytes for tensor in self.weight.tensors)
         if self.on_gpu:
             from sglang_accel_plugins.kernels.wna16.dequantize import scratch_bytes
 
@@ -71,24 +62,10 @@ class Wna16Linear(QuantizedLinear):
 
     def _write(self, first_output: int, matrix: QuantizedMatrix) -> None:
         weight = self.weight
-        scales = matrix.scales * reference.FP8_UNIT if weight.kind == "fp8" else matrix.scales
-        offsets = torch.zeros_like(scales) if matrix.offsets is None else matrix.offsets
-        affine = torch.stack([scales, offsets], dim=-1).to(weight.affine.dtype)
-        if not affine.isfinite().all():
-            raise AccelError(
-                f"{self.layer.name} has scales beyond {affine.dtype}. Use --dtype bfloat16."
-            )
-        columns = first_output + torch.arange(len(affine), device=affine.device)
+        columns = first_output + torch.arange(len(matrix.codes), device=weight.words.device)
         if weight.gated:
             columns = columns % weight.result_n * 2 + columns // weight.result_n
-        weight.affine[:, columns] = affine.transpose(0, 1)
-        middle = 1 << weight.bits - 1 if weight.kind == "centered" else 0
-        rows = max(1, _PACKING_SLAB // self.k)
-        for at, codes in zip(*(torch.split(t, rows) for t in (columns, matrix.codes)), strict=True):
-            unsigned = codes.view(torch.uint8) + middle  # The sum wraps around.
-            weight.words[:, at] = reference.pack(unsigned, weight.bits, weight.packing)
-        if weight.fp8_scales is not None:
-            weight.fp8_scales[columns] = reference.fit_fp8_scales(weight, columns)
+        packing.write(weight, columns, matrix, self.layer.name)
 
     def fuse_norm(self) -> Norm | None:
         self.has_norm = self.layer.inputs == self.k

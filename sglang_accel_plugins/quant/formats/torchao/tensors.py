@@ -1,8 +1,10 @@
 """Join the tensors in which torchao saves a weight, and undo their packing."""
 
+import copy
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +18,9 @@ from sglang_accel_plugins.quant.formats.torchao.config import PICKLED, SERVED
 from sglang_accel_plugins.quant.matrix import CODE_TYPES, QuantizedMatrix
 from sglang_accel_plugins.utils.reading import parse_json
 
-_PART = re.compile(r"(.+)\._(weight|bias)_(\w+)|.+\._\w+_qdata")
+_PART = re.compile(
+    r"(.+)\._(weight|bias|(?<=experts\._)(?:gate_up|down)_proj)_(\w+)|.+\._\w+_qdata"
+)
 _TILES = "Int4TilePackedTo4dTensor"
 _PARTS = {
     _TILES: {"qdata", "scale_and_zero"},
@@ -51,6 +55,28 @@ class TorchaoWeight(SavedWeight):
         if len(sizes) != 2 or min(sizes) < 1:
             raise AccelError(f"{self.name} has the shape {sizes}. The plugin reads only matrices.")
         return sizes[0], sizes[1]
+
+    def of_experts(self) -> Iterator["TorchaoWeight"]:
+        """Split the one tensor in which transformers keeps a projection of all experts."""
+        module, _, projection = self.name.rpartition(".")
+        parts, in_pairs = dict(self.parts), self._type == "Int4Tensor"
+        if self._type == _TILES or any(part.dim() != 3 for part in parts.values()):
+            raise AccelError(f"{self.name} is not a {self.scheme} matrix for each expert.")
+        if not in_pairs and parts["scale"].shape[2] > 1:  # Llama 4 has its outputs last.
+            parts = {name: part.mT for name, part in parts.items()}
+        count, names = len(parts["qdata"]), [f"{n}_proj" for n in projection.split("_")[:-1]]
+        if "block_sparse_moe" in module:  # Mixtral's names, which its relatives have kept.
+            names = ["w1", "w3"] if len(names) == 2 else ["w2"]
+        for expert, (place, name) in itertools.product(range(count), enumerate(names)):
+            one = copy.copy(self)
+            one.name, one.parts = f"{module}.{expert}.{name}.weight", {}
+            for own, part in parts.items():
+                axis = int(in_pairs and own != "qdata")
+                pieces = part.expand(count, -1, -1)[expert].chunk(len(names), axis)
+                one.parts[own] = pieces[place % len(pieces)]  # One scale may serve all.
+            rows, columns = one.parts["qdata"].shape
+            one._sizes = [rows, columns * (1 + in_pairs)]
+            yield one
 
     def unpack(self, device: torch.device | None = None) -> QuantizedMatrix:
         parts = {name: part.to(device) for name, part in self.parts.items()}
@@ -118,7 +144,7 @@ def read(files: Sequence[str], tensors: Tensors) -> Weights:
             yield name, tensor
             continue
         if not match[1]:
-            raise AccelError(f"{name} is quantized, but is not the weight or the bias of a layer.")
+            raise AccelError(f"{name} is quantized, but is no weight, bias or matrix of experts.")
         whole = f"{match[1]}.{match[2]}"
         if whole not in headers:
             raise AccelError(
@@ -133,7 +159,10 @@ def read(files: Sequence[str], tensors: Tensors) -> Weights:
         weight.add(match[3], tensor.reshape(1, -1) if is_bias else tensor)
         if weight.parts.keys() >= weight.expected:
             del waiting[whole]
-            yield whole, weight.decode().flatten() if is_bias else weight
+            if match[2].endswith("_proj"):
+                yield from ((one.name, one) for one in weight.of_experts())
+            else:
+                yield whole, weight.decode().flatten() if is_bias else weight
     for whole, weight in waiting.items():
         raise AccelError(
             f"The checkpoint has no {min(weight.expected - weight.parts.keys())} for {whole}. "

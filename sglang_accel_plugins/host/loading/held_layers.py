@@ -1,4 +1,4 @@
-"""The linear layers that plugins hold in one model, from when it is built until it serves."""
+"""The layers that plugins hold in one model, from when it is built until it serves."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,36 +6,41 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from sglang_accel_plugins.core.active_plugins import ActivePlugins
+from sglang_accel_plugins.core.active_plugins import WITH_WEIGHTS, ActivePlugins
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers import linear
+from sglang_accel_plugins.host.layers.experts_method import ExpertsMethod
 from sglang_accel_plugins.host.layers.method import PluginMethod
+from sglang_accel_plugins.host.loading.experts_loader import ExpertsLoader
 from sglang_accel_plugins.host.loading.loader import WeightLoader
 from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear
 
 _UNQUANTIZED = "16-bit in the checkpoint"
 
 
-class Linears:
+class HeldLayers:
     """Made once the model is built, since some models give a layer a loader of their own."""
 
     def __init__(self, model: torch.nn.Module, active: ActivePlugins, as_fp8: bool) -> None:
         self._model, self._active, self._as_fp8 = model, active, as_fp8
-        self.loaders: dict[Any, WeightLoader] = {}
-        """By module."""
+        self.loaders: dict[Any, Any] = {}
+        """A `WeightLoader` or an `ExpertsLoader`, by module."""
         for name, module in model.named_modules():
             method = getattr(module, "quant_method", None)
             if isinstance(method, PluginMethod):
                 self._attach(name, module, method)
+            elif isinstance(method, ExpertsMethod):
+                parts = (module, replace(method.described, name=name), method.implementation)
+                self.loaders[module] = ExpertsLoader(*parts, lambda: self._progress.update())
             elif active.serves_checkpoint and (reason := self._why_left(name, module, method)):
                 active.leave_stored(reason)
         # Some models build their layers twice, and drop the first.
-        active.keep_linears([module.quant_method.implementation for module in self.loaders])
+        active.keep_holders([module.quant_method.implementation for module in self.loaders])
         for reason in linear.other_weights(model):
-            active.withhold(LinearLayer, reason)
+            active.withhold(reason, LinearLayer)
             if active.serves_checkpoint and not as_fp8:
                 active.leave_stored(reason)
-        active.check_each_took_some(LinearLayer)
+        active.check_each_took_some(*WITH_WEIGHTS)
         is_silent = seams.PARALLEL.get()().tp_rank != 0
         self._progress = tqdm(desc="Converting layers", total=len(self.loaders), disable=is_silent)
 
@@ -44,7 +49,7 @@ class Linears:
         if not self._as_fp8:
             is_linear = isinstance(module, seams.LINEAR.get())
             return linear.reason_to_withhold(module, name) or _UNQUANTIZED if is_linear else None
-        if isinstance(method, seams.PLAIN_METHOD.get()):
+        if isinstance(method, seams.PLAIN_METHOD.get() | seams.PLAIN_EXPERTS.get()):
             return _UNQUANTIZED
         kind = method and linear.kind_to_leave_quantized(module, name)
         return f"{kind} are left to SGLang" if kind else None
@@ -61,7 +66,7 @@ class Linears:
                 active.leave_stored(_UNQUANTIZED)
             if reason := linear.reason_by_name(module, name):  # Some are built without a name.
                 method.hand_back(module)
-                return active.withhold(LinearLayer, reason)
+                return active.withhold(reason, LinearLayer)
         parts = (module.weight, layer, method.implementation, method.unquantized)
         self.loaders[module] = WeightLoader(*parts, lambda: self._progress.update())
         if linear.ignores_own_keys_and_values(self._model, name):

@@ -1,0 +1,113 @@
+"""Launch the kernels of a layer of experts. Tensors have to be dense, with at least one token."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sglang_accel_plugins.kernels.moe.grouped_kernel import grouped_kernel
+from sglang_accel_plugins.kernels.moe.reference import Projection
+from sglang_accel_plugins.kernels.moe.slot_kernels import sort_kernel, sum_kernel
+from sglang_accel_plugins.kernels.moe.tiles import Tile
+from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
+from sglang_accel_plugins.kernels.pdl import pdl_options
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for."""
+
+    experts: int
+    top_k: int
+    slots_in_row: int
+    n: int
+    k: int
+    bits: int
+    kind: str
+    group: int
+    groups: int
+    biases: int
+    scale: float
+    function: str | None = None
+    is_gated: bool = False
+    alpha: float | None = None
+    limit: float | None = None
+
+    @classmethod
+    def of(cls, projection: Projection, top_k: int) -> "Shape":
+        weight, bias, _, scale, activation = projection
+        sizes = (len(weight.words), top_k, top_k if activation else 1, weight.n, weight.k)
+        codes = (weight.bits, weight.kind, weight.kernel_group, weight.k // weight.group)
+        rest: Any = (0 if bias is None else bias.shape[1], scale, *(activation or ()))
+        return cls(*sizes, *codes, *rest)
+
+
+@functools.cache
+def _constants(fields: Any) -> Any:
+    return fields._make(map(tl.constexpr, fields))
+
+
+class Groups(NamedTuple):
+    """The slots in tiles, each of one expert."""
+
+    ids: torch.Tensor
+    experts: torch.Tensor
+    slots: torch.Tensor | None
+    """None if each slot is a tile."""
+
+
+def unsorted(ids: torch.Tensor) -> Groups:
+    return Groups(ids, ids.view(-1), None)
+
+
+def sort(
+    ids: torch.Tensor, experts: int, block_m: int, block: int = 1024, warps: int = 8
+) -> Groups:
+    tiles = ids.numel() // block_m + experts
+    groups = Groups(ids, ids.new_empty(tiles), ids.new_empty(tiles * block_m))
+    sort_kernel[experts,](
+        *groups, ids.numel(), block_m, block, num_warps=warps, **pdl_options(len(ids))
+    )
+    return groups
+
+
+def project(
+    x: torch.Tensor, groups: Groups, projection: Projection, tile: Tile, counters: torch.Tensor
+) -> torch.Tensor:
+    """Gate and up give a row for each slot. Down gives the sum of those for each token."""
+    weight, (tokens, top_k) = projection.weight, groups.ids.shape
+    by_slot = x.new_empty((tokens * top_k, projection.result_n))
+    total = None if projection.activation else x.new_empty((tokens, weight.n))
+    grouped_kernel[
+        triton.cdiv(weight.n, tile.span * tile.consumers * tile.block_n), len(groups.experts)
+    ](
+        *(fp8_tokens.parts(launch.quantize_carried(x)) if weight.in_fp8 else (x, None)),
+        groups.experts,
+        groups.slots,
+        projection.routing,
+        weight.words,
+        weight.affine.view(torch.int32),
+        weight.fp8_scales if weight.in_fp8 else None,
+        projection.bias,
+        by_slot,
+        counters,
+        total if groups.slots is None else None,
+        _constants(Shape.of(projection, top_k)),
+        _constants(tile),
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
+        **pdl_options(tokens),
+    )
+    if total is not None and groups.slots is not None:
+        sum_kernel[tokens, triton.cdiv(weight.n, 1024)](
+            by_slot,
+            groups.ids,
+            total,
+            weight.n,
+            len(weight.words),
+            top_k,
+            1024,
+            **pdl_options(tokens),
+        )
+    return by_slot if total is None else total

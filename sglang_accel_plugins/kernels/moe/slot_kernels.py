@@ -1,0 +1,71 @@
+"""Triton kernels that group the slots by expert, and add up their results by token."""
+
+import triton
+import triton.language as tl
+
+from sglang_accel_plugins.kernels.pdl import pdl_begin
+
+
+@triton.jit(do_not_specialize=["count"])
+def sort_kernel(
+    ids_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    count: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Fill count // BLOCK_M + experts tiles, each with an expert and its slots, or with -1.
+
+    There is a program for each expert, and none needs another's result: an expert that has `before`
+    slots before it starts at the tile before // BLOCK_M + expert, which no earlier one reaches.
+    """
+    pdl_begin(PDL)
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    earlier, found = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+    for first in tl.range(0, count, BLOCK, num_stages=4):
+        ids = tl.load(ids_ptr + first + lanes, first + lanes < count, -1)
+        earlier += (ids >= 0) & (ids < expert)
+        found += ids == expert
+    before, own = tl.sum(earlier), tl.sum(found)
+    start = before // BLOCK_M + expert
+    slots_ptr += start * BLOCK_M
+    place = tl.cumsum(found, 0) - found  # Each lane fills a stretch, since any order will do.
+    for first in tl.range(0, count, BLOCK, num_stages=4):
+        is_own = tl.load(ids_ptr + first + lanes, first + lanes < count, -1) == expert
+        tl.store(slots_ptr + place, first + lanes, is_own)
+        place += is_own
+
+    padding = own + tl.arange(0, BLOCK_M)
+    tl.store(slots_ptr + padding, -1, padding < tl.cdiv(own, BLOCK_M) * BLOCK_M)
+    is_last = expert == tl.num_programs(0) - 1
+    tiles = tl.where(is_last, count, before + own) // BLOCK_M + expert + 1 - start
+    for first in range(0, tiles, BLOCK):
+        tile = first + lanes
+        tl.store(
+            experts_ptr + start + tile, tl.where(tile * BLOCK_M < own, expert, -1), tile < tiles
+        )
+
+
+@triton.jit
+def sum_kernel(
+    by_slot_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    N: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """In a fixed order. The grid is (tokens, tiles of a row)."""
+    pdl_begin(PDL)
+    token, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        slot = token * TOP_K + choice
+        expert = tl.load(ids_ptr + slot)
+        inside = (column < N) & (expert >= 0) & (expert < EXPERTS)
+        total += tl.load(by_slot_ptr + slot * N + column, inside, 0).to(tl.float32)
+    tl.store(out_ptr + token * N + column, total, column < N)

@@ -1,0 +1,118 @@
+"""A layer of experts on packed weights."""
+
+import functools
+from typing import Any
+
+import torch
+
+from sglang_accel_plugins.expert_types import ExpertActivation
+from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.kernels.moe import grouped, tiles
+from sglang_accel_plugins.kernels.moe.reference import Projection
+from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.ops.registry import register
+
+_MAX_ELEMENTS = (1 << 31) - 1
+"""The kernels' offsets have 32 bits."""
+
+
+@functools.cache
+def on_hopper() -> bool:
+    return torch.cuda.get_device_capability()[0] == 9
+
+
+def run(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    gate_up: Projection,
+    down: Projection,
+    chosen: tiles.Tiles,
+    counters: torch.Tensor,
+) -> torch.Tensor:
+    experts, height = len(down.weight.words), chosen.down.block_m
+    groups = grouped.sort(ids, experts, height) if chosen.sorts else grouped.unsorted(ids)
+    by_slot = grouped.project(x, groups, gate_up, chosen.gate_up, counters)
+    return grouped.project(by_slot, groups, down, chosen.down, counters)
+
+
+def intermediate(
+    x: torch.Tensor, ids: torch.Tensor, gate_up: Projection, counters: torch.Tensor
+) -> torch.Tensor:
+    """Down's input, for calibration."""
+    experts = len(gate_up.weight.words)
+    tile = tiles.choose(gate_up.weight, MAX_16_BIT_TOKENS, 1, 1, on_hopper()).gate_up
+    groups = grouped.sort(dense(ids.int()), experts, tile.block_m)
+    return grouped.project(dense(x), groups, gate_up, tile, counters)
+
+
+def call(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    gate_up: Projection,
+    down: Projection,
+    all_experts: int,
+    counters: torch.Tensor,
+) -> torch.Tensor:
+    """The operator. Weights that are `in_fp8` use it only for many tokens."""
+    assert gate_up.activation is not None
+    tensors = [
+        tensor
+        for weight, bias, routing, *_ in (gate_up, down)
+        for tensor in (weight.words, weight.affine, weight.fp8_scales, bias, routing)
+    ]
+    kind = (down.weight.bits, down.weight.kind, down.weight.in_fp8, all_experts, down.scale)
+    out: torch.Tensor = torch.ops.sglang_accel.experts(
+        x, ids, tensors, counters, *kind, *gate_up.activation
+    )
+    return out
+
+
+def _experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    tensors: list[Any],
+    counters: torch.Tensor,
+    bits: int,
+    kind: str,
+    fp8_prefill: bool,
+    all_experts: int,
+    scale: float,
+    *activation: Any,
+) -> torch.Tensor:
+    activations = "fp8" if fp8_prefill and len(x) > MAX_16_BIT_TOKENS else "16-bit"
+
+    def projection(words: Any, affine: Any, fp8_scales: Any, bias: Any, routing: Any) -> Projection:
+        weight = PackedWeight(words, affine, bits, kind, False, activations, fp8_scales)
+        return Projection(weight, bias, None if routing is None else dense(routing))
+
+    gate_up = projection(*tensors[:5])._replace(activation=ExpertActivation(*activation))
+    down = projection(*tensors[5:])._replace(scale=scale)
+    if (x.shape[1], x.dtype) != (gate_up.weight.k, down.weight.affine.dtype):
+        raise ValueError(
+            f"Experts with {gate_up.weight.k} inputs of {down.weight.affine.dtype} got "
+            f"{x.shape[1]} of {x.dtype}."
+        )
+    if not len(x):
+        return torch.empty_like(x)
+    if ids.numel() * max(down.weight.n, down.weight.k) > _MAX_ELEMENTS:
+        halves = (slice(len(x) // 2), slice(len(x) // 2, None))
+        rest: Any = (counters, bits, kind, fp8_prefill, all_experts, scale, *activation)
+        return torch.cat([_experts(x[own], ids[own], _rows(tensors, own), *rest) for own in halves])
+    chosen = tiles.choose(down.weight, len(x), ids.shape[1], all_experts, on_hopper())
+    return run(dense(x), dense(ids.int()), gate_up, down, chosen, counters)
+
+
+def _rows(tensors: list[Any], tokens: slice) -> list[Any]:
+    """Of the routing weights, which are the last tensor of each projection."""
+    return [t[tokens] if t is not None and at % 5 == 4 else t for at, t in enumerate(tensors)]
+
+
+register(
+    "experts",
+    "(Tensor x, Tensor ids, Tensor?[] tensors, Tensor counters, int bits, str kind, "
+    "bool fp8_prefill, int all_experts, float scale, str function, bool is_gated, float? alpha, "
+    "float? limit) -> Tensor",
+    _experts,
+    lambda x, *_: x.new_empty(x.shape),
+)

@@ -1,0 +1,176 @@
+"""A layer of experts with packed weights, and 16-bit activations but for FP8 prefill."""
+
+from dataclasses import replace
+
+import torch
+
+from sglang_accel_plugins import (
+    AccelError,
+    EncodedWeight,
+    ExpertsImplementation,
+    ExpertsLayer,
+    Routed,
+    StoredMatrix,
+)
+from sglang_accel_plugins.kernels.layout import pad_last, round_up
+from sglang_accel_plugins.kernels.moe import reference
+from sglang_accel_plugins.kernels.moe.reference import Projection
+from sglang_accel_plugins.kernels.norm_act.reference import FP8
+from sglang_accel_plugins.kernels.wna16.reference import K_MULTIPLE, PackedWeight
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.quant import prefill
+from sglang_accel_plugins.quant.algorithms import expert_statistics
+from sglang_accel_plugins.quant.formats.base import SavedWeight
+from sglang_accel_plugins.quant.layers import packing
+from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLayer
+from sglang_accel_plugins.quant.matrix import QuantizedMatrix
+from sglang_accel_plugins.quant.scheme import Scheme
+
+
+class Wna16Experts(QuantizedLayer, ExpertsImplementation):
+    """The columns of gate and up alternate."""
+
+    def __init__(self, layer: ExpertsLayer, scheme: Scheme, fp8_prefill: bool = False) -> None:
+        super().__init__(layer)
+        self.set_up(replace(scheme, activations="16-bit", packing=32), layer.device)
+        self._asked, self._halves = scheme, len(layer.projections) - 1
+        self.fp8_prefill = fp8_prefill and scheme.bits <= prefill.MAX_BITS
+        hidden, width = (round_up(size, K_MULTIPLE) for size in (layer.hidden, layer.intermediate))
+        kind = (self.scheme, self.fp8_prefill, layer.dtype, layer.device)
+        self.gate_up = packing.new_weight((layer.experts, self._halves * width, hidden), *kind)
+        self.down = packing.new_weight((layer.experts, hidden, width), *kind)
+        self.stored_bytes = sum(each.nbytes for each in self.gate_up.tensors + self.down.tensors)
+        self.bytes_in_dtype = self.gate_up.affine.nbytes + self.down.affine.nbytes
+        self._statistics: torch.Tensor | None = None
+
+        if scheme.activations != "16-bit":
+            self.add_note("16-bit inputs in the experts")
+        if (hidden, width) != (layer.hidden, layer.intermediate):
+            self.add_note(
+                f"experts of {layer.intermediate}x{layer.hidden} padded to {width}x{hidden}"
+            )
+        if scheme.group not in (None, group := min(self.gate_up.group, self.down.group)):
+            self.add_note(
+                f"group {group} in the experts, since {scheme.group} does not divide them"
+            )
+
+    def measure(self, routed: Routed, earlier: torch.Tensor | None) -> torch.Tensor:
+        if not self.scheme.is_calibrated:
+            return torch.empty(0)
+        x, layer = pad_last(routed.x, self.gate_up.k), self.layer
+        gate_up, _ = self.projections(routed, in_fp8=False)
+
+        def intermediate(ids: torch.Tensor) -> torch.Tensor:
+            if not self.on_gpu:
+                return reference.project(x, ids, gate_up)
+            from sglang_accel_plugins.ops import experts
+
+            return experts.intermediate(x, ids, gate_up, self.counters)
+
+        given = (x, routed.ids, routed.weights, layer.experts, layer.all_experts, intermediate)
+        return expert_statistics.measure(*given) + (0 if earlier is None else earlier)
+
+    def calibrate(self, statistics: torch.Tensor | None) -> None:
+        self.awaits_statistics = False
+        if statistics is not None and statistics.any():
+            self._statistics = statistics
+        elif statistics is not None and self.scheme.is_calibrated:
+            self.add_note(NOT_REACHED)
+
+    def load(self, expert: int, projection: str, weight: torch.Tensor) -> None:
+        from sglang_accel_plugins.quant.algorithms import on_load
+
+        self.check_update(None)
+        own, first, edge = self._weight(projection), 0, self.gate_up.k
+        given, statistics = (weight, self.scheme, own.k, own.group), self._statistics
+        if statistics is not None:
+            statistics = statistics[
+                expert, :, slice(edge, None) if own is self.down else slice(edge)
+            ]
+        is_rough = self.awaits_statistics and self.scheme.is_calibrated
+        for slab in (
+            on_load.round_in_slabs(*given)
+            if is_rough
+            else on_load.quantize_in_slabs(*given, statistics)
+        ):
+            outputs = torch.arange(first, first := first + len(slab.codes), device=weight.device)
+            self._store(expert, projection, outputs, slab)
+
+    def load_encoded(
+        self, expert: int, projection: str, matrix: StoredMatrix, weight: EncodedWeight
+    ) -> None:
+        own, device = self._weight(projection), self.layer.device
+        cut = self._unpack(weight).cut(matrix.rows, matrix.first_column, own.k, own.group, device)
+        self._store(expert, projection, matrix.outputs.to(device), cut.checked(matrix.name))
+
+    def check_update(self, weight: EncodedWeight | None) -> None:
+        if weight is None:
+            self.check_can_quantize(self.layer.name)
+        else:
+            assert isinstance(weight, SavedWeight)
+            self._unpack(weight).checked(weight.name)
+
+    def _unpack(self, weight: EncodedWeight) -> QuantizedMatrix:
+        assert isinstance(weight, SavedWeight)
+        if weight.scheme != self._asked:
+            raise AccelError(
+                f"{weight.name} cannot be updated in {weight.scheme}: an update cannot change a "
+                f"layer's scheme, which is {self._asked}."
+            )
+        return weight.unpack(self.layer.device)
+
+    def _weight(self, projection: str) -> PackedWeight:
+        return self.down if projection == "down" else self.gate_up
+
+    def _store(
+        self, expert: int, projection: str, outputs: torch.Tensor, matrix: QuantizedMatrix
+    ) -> None:
+        own, name = self._weight(projection).of_expert(expert), self.layer.name
+        step, place = (
+            (1, 0)
+            if projection == "down"
+            else (self._halves, self.layer.projections.index(projection))
+        )
+        packing.write(own, outputs * step + place, matrix, name)
+        # Releasing the weights' memory loses the padding and the counters too.
+        padding = slice(self.layer.shape(projection)[0] * step, None)
+        own.affine[:, padding], own.words[:, padding], self.counters[:] = 0, 0, 0
+        if own.fp8_scales is not None:
+            own.fp8_scales[padding] = 1
+
+    def fill_at_random(self) -> None:
+        """All experts are alike, since quantizing each would take minutes."""
+        for projection in self.layer.projections:
+            weight, own = self.random_weight(projection), self._weight(projection)
+            if self.scheme.quantizer:
+                self.load(0, projection, weight)
+            else:
+                ones = weight.new_ones((len(weight), own.k // own.group), dtype=torch.float32)
+                matrix = QuantizedMatrix(pad_last(weight, own.k).to(FP8), ones, own.group)
+                self._store(0, projection, torch.arange(len(weight), device=weight.device), matrix)
+        for tensor in self.gate_up.tensors + self.down.tensors:
+            tensor[1:] = tensor[0]
+
+    def projections(self, routed: Routed, in_fp8: bool) -> tuple[Projection, Projection]:
+        layer, activations = self.layer, "fp8" if in_fp8 else "16-bit"
+        gate_up, down = (
+            replace(each, activations=activations) for each in (self.gate_up, self.down)
+        )
+        weights = routed.weights.float()
+        early, late = (weights, None) if layer.weighs_early else (None, weights)
+        return (
+            Projection(gate_up, routed.gate_up_bias, early, 1.0, layer.activation),
+            Projection(down, routed.down_bias, late, layer.scale),
+        )
+
+    def apply(self, routed: Routed) -> torch.Tensor:
+        x, hidden = pad_last(routed.x, self.gate_up.k), self.layer.hidden
+        if self.on_gpu:
+            from sglang_accel_plugins.ops import experts
+
+            both = self.projections(routed, self.fp8_prefill)
+            out = experts.call(x, routed.ids, *both, self.layer.all_experts, self.counters)
+        else:
+            both = self.projections(routed, self.fp8_prefill and len(x) > MAX_16_BIT_TOKENS)
+            out = reference.experts(x, routed.ids, *both)
+        return out if self.down.n == hidden else out[:, :hidden].contiguous()

@@ -1,0 +1,193 @@
+"""The kernels for experts against their reference, and trained experts in the real engine."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers
+import triton
+
+from sglang_accel_plugins import ExpertActivation, ExpertsLayer, Routed
+from sglang_accel_plugins.gemlite.scheme import parse
+from sglang_accel_plugins.kernels.moe import reference as moe_reference
+from sglang_accel_plugins.ops import experts as operator
+from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
+from sglang_accel_plugins.quant.layers import experts_warm_up
+from sglang_accel_plugins.quant.layers.experts import Wna16Experts
+from tests.support import architectures, calibrated, models, one_gpu, packages, reference
+from tests.support.engines import GPU, from_disk, request
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = (1, 2, 5, 17, 64, 128, 129, 257, 1000, 8192)
+GPT_OSS = {"activation": ExpertActivation("silu", True, 1.702, 1.0), "has_bias": True}
+# A scheme, FP8 prefill, and what differs from `new`.
+LAYERS = {
+    "4 bits": ("gemlite-4-64", False, {}),
+    "FP8 prefill": ("int4wo-128", True, {"scale": 2.5}),
+    "odd sizes": ("gemlite-4-64", True, {"hidden": 360, "intermediate": 88, "top_k": 3, **GPT_OSS}),
+    "fp16, groups of 32": ("gemlite-4-32", True, {"dtype": torch.float16, "intermediate": 96}),
+    "one group in a row": ("gemlite-4-None", True, {"weighs_early": True, "top_k": 1}),
+    "int8": ("int8wo", False, {"activation": ExpertActivation("relu2", False)}),
+    "8 bits in groups": ("gemlite-8-32", False, {"activation": ExpertActivation("gelu")}),
+    "FP8 weights": ("fp8wo", False, {"activation": ExpertActivation("gelu_tanh"), "experts": 5}),
+}
+
+
+def new(scheme, fp8_prefill, changes):
+    layer = ExpertsLayer("experts", 24, 24, 4, 512, 256, torch.bfloat16, torch.device("cuda", 0))
+    own = Wna16Experts(
+        dataclasses.replace(layer, **changes), SCHEMES.get(scheme) or parse(scheme), fp8_prefill
+    )
+    torch.manual_seed(0)
+    for expert in range(own.layer.experts):
+        for projection in own.layer.projections:
+            weight = torch.randn(own.layer.shape(projection), device="cuda", dtype=own.layer.dtype)
+            own.load(expert, projection, 0.04 * weight * (0.5 + torch.rand_like(weight[:, :1])))
+    return own
+
+
+def calls(layer, tokens):
+    """One for each kind of routing."""
+    spread = torch.randint(layer.experts, (tokens, layer.top_k), device="cuda")
+    foreign = spread.masked_fill(torch.rand(spread.shape, device="cuda") < 0.5, -1)
+    foreign[tokens // 2 :: 3] = -1  # Padded rows.
+    x = torch.randn(tokens, layer.hidden, device="cuda", dtype=layer.dtype)
+    widths = (2 * layer.intermediate, layer.hidden) if layer.has_bias else ()
+    biases = [0.3 * torch.randn(layer.experts, width, device="cuda") for width in widths]
+    empty, on_one = spread // 4 * 4, torch.full_like(spread, layer.experts - 1)
+    for ids in (spread, empty, on_one, foreign, torch.full_like(spread, -1)):
+        yield Routed(x, ids.int(), 0.1 + torch.rand(ids.shape, device="cuda"), *biases)
+
+
+def assert_right(own, call, out):
+    in_fp8 = own.fp8_prefill and len(out) > 128
+    x = torch.nn.functional.pad(call.x, (0, own.gate_up.k - own.layer.hidden))
+    right = moe_reference.experts(x, call.ids, *own.projections(call, in_fp8)).float()
+    errors = (out - right[:, : own.layer.hidden]).norm(dim=1)
+    assert (errors <= experts_warm_up.TOLERANCES[in_fp8] * right.norm(dim=1)).all(), len(out)
+
+
+@pytest.mark.parametrize("general", [False, True], ids=["own tiles", "general tiles"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_kernels_are_right_repeatable_and_compiled_at_start_up(name, general, monkeypatch):
+    if LAYERS[name][1] and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    if general:
+        monkeypatch.setattr(operator, "on_hopper", lambda: False)
+    experts_warm_up.warm_up("gemlite", [own := new(*LAYERS[name])])
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
+    for tokens in TOKENS:
+        for call in calls(own.layer, tokens):
+            torch.full((1 << 27,), torch.nan, device="cuda")  # Memory that is not written shows.
+            assert_right(own, call, out := own.apply(call))
+            assert torch.equal(own.apply(call), out)
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 1024])
+def test_a_graph_follows_new_routing(tokens):
+    experts_warm_up.warm_up("gemlite", [own := new(*LAYERS["FP8 prefill"])])
+    held, *others = calls(own.layer, tokens)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = [own.apply(held) for _ in range(8)]
+    for call in others:
+        held.ids.copy_(call.ids)
+        graph.replay()
+        assert_right(own, held, outs[0])
+        assert all(torch.equal(out, outs[0]) for out in outs)
+
+
+def test_offsets_beyond_32_bits_are_avoided(monkeypatch):
+    own = new(*LAYERS["4 bits"])
+    monkeypatch.setattr(operator, "_MAX_ELEMENTS", 100_000)
+    call = next(calls(own.layer, 99))
+    assert_right(own, call, own.apply(call))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    sizes = {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    traits = {"first_k_dense_replace": 0, "routed_scaling_factor": 2.5, "head_dim": 128}
+    model = models.trained_llama("cuda", transformers.Glm4MoeConfig, **sizes, **traits)
+    return models.save(model, tmp_path_factory.mktemp("trained"))
+
+
+BATCHES = [models.prompts(50), models.prompts(*range(40, 52)), models.prompts(700, 611)]
+ENGINES = {
+    "graphs": {},
+    "torch.compile": {"enable_torch_compile": True, "torch_compile_max_bs": 16},
+    "expert parallelism": {"tp_size": 2, "ep_size": 2, "disable_custom_all_reduce": True},
+}
+
+
+def generate(host, settings, variables=None, first=()):
+    steps = [*first, *(["generate", request(batch, new_tokens=24)] for batch in BATCHES)]
+    results, outcome = host.script(
+        {"engine": GPU | settings, "calls": steps}, dry=False, variables=variables
+    )
+    assert results, outcome.log
+    [report] = results[0]["info"]["accel_plugins"].values()
+    assert (report["backend"], report["expert_layers"]) == ("triton", 2)
+    return (
+        [each for batch in results[0]["answers"][len(first) :] for each in batch],
+        report,
+        outcome,
+    )
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_trained_experts_in_the_engine(new_host, trained, tmp_path, name):
+    host, by_expert = new_host, name == "expert parallelism"
+    if by_expert:
+        host = host.with_path(packages.add_host_change(tmp_path, one_gpu.SHARE_ONE_GPU))
+    settings = {"model_path": trained, "dtype": "float16", "plugin": "gemlite", **ENGINES[name]}
+    settings["disable_shared_experts_fusion"] = True
+    answers, report, outcome = generate(
+        host, settings, one_gpu.ENGINE_VARIABLES, [from_disk(trained)]
+    )
+    assert report["calibration"] == "measured"
+    place = {"dtype": torch.float16, "device": "cuda"}
+    quantized = calibrated.load(trained, outcome.statistics, by_expert=by_expert, **place)
+    rounded = reference.logprobs(quantized, answers)
+    exact = reference.logprobs(quantized.float(), answers)
+    unquantized = reference.logprobs(reference.load(trained, **place).float(), answers)
+    reference.assert_as_near(name, answers, exact, rounded, unquantized)
+
+
+def test_fused_shared_experts_with_fp8_prefill(old_host, trained):
+    """A wrong factor for the routed or the shared experts would cost far more than 4 bits do."""
+    settings = {
+        "model_path": trained,
+        "dtype": "bfloat16",
+        "plugin": "gemlite",
+        "torchao_prefill": "fp8",
+    }
+    answers, report, _ = generate(old_host, settings | {"enforce_shared_experts_fusion": True})
+    assert (report["layers"], report["fp8_prefill"]) == (6, 6)
+    model = reference.load(trained, device="cuda")
+    right = reference.logprobs(model, answers)
+    for layer in model.model.layers:
+        layer.mlp.shared_experts.down_proj.weight /= 2.5
+    error, wrong = (
+        (s - right).abs().mean()
+        for s in (reference.engine_logprobs(answers), reference.logprobs(model, answers))
+    )
+    print(f"MEAN ERROR fused shared experts: engine {error:.4f}, with a wrong factor {wrong:.4f}")
+    assert error < wrong / 3
+
+
+def test_gpt_oss_in_8_bits(new_host, tmp_path):
+    """Every token uses every expert, so rounding cannot change the routing."""
+    source = architectures.save("GptOssForCausalLM", tmp_path, num_experts_per_tok=4, head_dim=64)
+    answers, _, _ = generate(
+        new_host, {"model_path": source, "dtype": "bfloat16", "torchao_config": "int8wo"}
+    )
+    right = reference.logprobs(model := architectures.load(source).cuda(), answers)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.zero_()
+    error, without = (
+        (s - right).abs().mean()
+        for s in (reference.engine_logprobs(answers), reference.logprobs(model, answers))
+    )
+    print(f"MEAN ERROR gpt-oss: engine {error:.4f}, without the experts {without:.4f}")
+    assert error < without / 5
