@@ -28,6 +28,11 @@ LAYERS = {
     "odd sizes": ("gemlite-4-64", True, {"hidden": 360, "intermediate": 88, "top_k": 3, **GPT_OSS}),
     "fp16, groups of 32": ("gemlite-4-32", True, {"dtype": torch.float16, "intermediate": 96}),
     "one group in a row": ("gemlite-4-None", True, {"weighs_early": True, "top_k": 1}),
+    "a few large experts": (
+        "gemlite-4-64",
+        True,
+        {"experts": 4, "all_experts": 4, "top_k": 2, "intermediate": 4096},
+    ),
     "int8": ("int8wo", False, {"activation": ExpertActivation("relu2", False)}),
     "8 bits in groups": ("gemlite-8-32", False, {"activation": ExpertActivation("gelu")}),
     "FP8 weights": ("fp8wo", False, {"activation": ExpertActivation("gelu_tanh"), "experts": 5}),
@@ -64,8 +69,10 @@ def assert_right(own, call, out):
     in_fp8 = own.fp8_prefill and len(out) > 128
     x = torch.nn.functional.pad(call.x, (0, own.gate_up.k - own.layer.hidden))
     right = moe_reference.experts(x, call.ids, *own.projections(call, in_fp8)).float()
-    errors = (out - right[:, : own.layer.hidden]).norm(dim=1)
-    assert (errors <= experts_warm_up.TOLERANCES[in_fp8] * right.norm(dim=1)).all(), len(out)
+    errors, sizes = (out - right[:, : own.layer.hidden]).norm(dim=1), right.norm(dim=1)
+    assert errors.norm() <= experts_warm_up.TOLERANCES[in_fp8] * sizes.norm(), len(out)
+    # Where a slot's largest value moves by one place, FP8 rounds all of it anew, which costs 0.04.
+    assert (errors <= (0.08 if in_fp8 else 0.01) * sizes).all(), len(out)
 
 
 @pytest.mark.parametrize("general", [False, True], ids=["own tiles", "general tiles"])
@@ -108,7 +115,9 @@ def test_offsets_beyond_32_bits_are_avoided(monkeypatch):
 def trained(tmp_path_factory):
     sizes = {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     traits = {"first_k_dense_replace": 0, "routed_scaling_factor": 2.5, "head_dim": 128}
-    model = models.trained_llama("cuda", transformers.Glm4MoeConfig, **sizes, **traits)
+    model = models.trained_llama(
+        "cuda", transformers.Glm4MoeConfig, **sizes, **traits, experts_implementation="eager"
+    )
     return models.save(model, tmp_path_factory.mktemp("trained"))
 
 

@@ -55,7 +55,7 @@ def read_rows(
     if x_scales_ptr is not None:
         early = gl.load(x_scales_ptr + slots // S.slots_in_row, slots >= 0, 0.0)
     if routing_ptr is not None:
-        late = gl.load(routing_ptr + slots, slots >= 0, 0.0) * S.scale
+        late = gl.load(routing_ptr + slots // S.split_k, slots >= 0, 0.0) * S.scale
     if not S.biases:
         early *= late
     return _shared(slots), _shared(early), _shared(late)
@@ -105,23 +105,24 @@ def sum_if_last(
     ids_ptr: gl.tensor,
     counters_ptr: gl.tensor,
     out_ptr: gl.tensor,
-    N: gl.constexpr,
-    EXPERTS: gl.constexpr,
-    TOP_K: gl.constexpr,
+    S: gl.constexpr,
     COLUMNS: gl.constexpr,
 ) -> None:
-    """With a program for each slot: the last of a token's adds up their results, as in split-K."""
+    """With a program for each slot: the last of a token's adds up their results, in order."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
-    token = gl.program_id(1) // TOP_K
-    choice = gl.arange(0, _power_of_two(TOP_K), gl.SliceLayout(1, layout))[:, None]
+    count: gl.constexpr = S.top_k * S.split_k
+    token = gl.program_id(1) // count
+    choice = gl.arange(0, _power_of_two(count), gl.SliceLayout(1, layout))[:, None]
     column = gl.program_id(0) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))
-    slot = token * TOP_K + choice
-    expert = gl.load(ids_ptr + slot, choice < TOP_K, -1)
+    slot = token * count + choice
+    expert = gl.load(ids_ptr + slot // S.split_k, choice < count, -1)
     barrier()
     counters_ptr += token * gl.num_programs(0) + gl.program_id(0)
-    if gl.atomic_add(counters_ptr, 1, sem="acq_rel") == TOP_K - 1:
+    if gl.atomic_add(counters_ptr, 1, sem="acq_rel") == count - 1:
         gl.store(counters_ptr, 0)
-        inside = (expert >= 0) & (expert < EXPERTS) & (column < N)[None, :]
-        parts = gl.load(by_slot_ptr + slot * N + column[None, :], inside, 0.0, cache_modifier=".cg")
+        inside = (expert >= 0) & (expert < S.experts) & (column < S.n)[None, :]
+        parts = gl.load(
+            by_slot_ptr + slot * S.n + column[None, :], inside, 0.0, cache_modifier=".cg"
+        )
         total = gl.sum(parts.to(gl.float32), 0).to(out_ptr.dtype.element_ty)
-        gl.store(out_ptr + token * N + column, total, column < N)
+        gl.store(out_ptr + token * S.n + column, total, column < S.n)

@@ -14,6 +14,8 @@ from sglang_accel_plugins.kernels.moe.tiles import Tile
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
 from sglang_accel_plugins.kernels.pdl import pdl_options
 
+_ENOUGH_PROGRAMS, _MIN_SPLIT = 256, 1024
+
 
 class Shape(NamedTuple):
     """What a kernel is compiled for."""
@@ -23,6 +25,8 @@ class Shape(NamedTuple):
     slots_in_row: int
     n: int
     k: int
+    """Of one of the `split_k` parts, as is `groups`."""
+    split_k: int
     bits: int
     kind: str
     group: int
@@ -35,12 +39,13 @@ class Shape(NamedTuple):
     limit: float | None = None
 
     @classmethod
-    def of(cls, projection: Projection, top_k: int) -> "Shape":
+    def of(cls, projection: Projection, top_k: int, split_k: int) -> "Shape":
         weight, bias, _, scale, activation = projection
-        sizes = (len(weight.words), top_k, top_k if activation else 1, weight.n, weight.k)
-        codes = (weight.bits, weight.kind, weight.kernel_group, weight.k // weight.group)
+        sizes = (len(weight.words), top_k, top_k if activation else 1, weight.n)
+        k = weight.k // split_k
+        codes = (weight.bits, weight.kind, weight.kernel_group, k // weight.group)
         rest: Any = (0 if bias is None else bias.shape[1], scale, *(activation or ()))
-        return cls(*sizes, *codes, *rest)
+        return cls(*sizes, k, split_k, *codes, *rest)
 
 
 @functools.cache
@@ -61,15 +66,27 @@ def unsorted(ids: torch.Tensor) -> Groups:
     return Groups(ids, ids.view(-1), None)
 
 
-def sort(
-    ids: torch.Tensor, experts: int, block_m: int, block: int = 1024, warps: int = 8
-) -> Groups:
+def sort(ids: torch.Tensor, experts: int, block_m: int) -> Groups:
     tiles = ids.numel() // block_m + experts
     groups = Groups(ids, ids.new_empty(tiles), ids.new_empty(tiles * block_m))
+    block = (8 if block_m > 32 else 1, 1024)
     sort_kernel[experts,](
-        *groups, ids.numel(), block_m, block, num_warps=warps, **pdl_options(len(ids))
+        *groups, ids.numel(), block_m, *block, num_warps=8, **pdl_options(len(ids))
     )
     return groups
+
+
+def _split_k(projection: Projection, top_k: int, tile: Tile) -> int:
+    """For down with a few large experts, whose tiles for one token would leave most SMs idle."""
+    weight, split_k = projection.weight, 1
+    if projection.activation or projection.bias is not None:
+        return split_k
+    step, programs = max(weight.group, tile.block_k), top_k * weight.n // tile.block_n
+    while programs * split_k < _ENOUGH_PROGRAMS and weight.k % (2 * split_k * step) == 0:
+        if weight.k // split_k < 2 * _MIN_SPLIT:
+            break
+        split_k *= 2
+    return split_k
 
 
 def project(
@@ -77,11 +94,10 @@ def project(
 ) -> torch.Tensor:
     """Gate and up give a row for each slot. Down gives the sum of those for each token."""
     weight, (tokens, top_k) = projection.weight, groups.ids.shape
-    by_slot = x.new_empty((tokens * top_k, projection.result_n))
+    split_k = 1 if groups.slots is not None else _split_k(projection, top_k, tile)
+    by_slot = x.new_empty((tokens * top_k * split_k, projection.result_n))
     total = None if projection.activation else x.new_empty((tokens, weight.n))
-    grouped_kernel[
-        triton.cdiv(weight.n, tile.span * tile.consumers * tile.block_n), len(groups.experts)
-    ](
+    grouped_kernel[triton.cdiv(weight.n, tile.span * tile.block_n), len(groups.experts) * split_k](
         *(fp8_tokens.parts(launch.quantize_carried(x)) if weight.in_fp8 else (x, None)),
         groups.experts,
         groups.slots,
@@ -93,7 +109,7 @@ def project(
         by_slot,
         counters,
         total if groups.slots is None else None,
-        _constants(Shape.of(projection, top_k)),
+        _constants(Shape.of(projection, top_k, split_k)),
         _constants(tile),
         num_warps=tile.warps,
         maxnreg=tile.registers,

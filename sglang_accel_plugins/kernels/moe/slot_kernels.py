@@ -6,6 +6,18 @@ import triton.language as tl
 from sglang_accel_plugins.kernels.pdl import pdl_begin
 
 
+@triton.jit
+def _load_rows(
+    ids_ptr: tl.tensor, slots: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """Several at once, so that their latencies overlap."""
+    rows: tl.tuple = ()
+    for row in tl.static_range(ROWS):
+        own = slots + row * slots.shape[0]
+        rows += (tl.load(ids_ptr + own, own < count, -1),)
+    return rows
+
+
 @triton.jit(do_not_specialize=["count"])
 def sort_kernel(
     ids_ptr: tl.tensor,
@@ -13,6 +25,7 @@ def sort_kernel(
     slots_ptr: tl.tensor,
     count: tl.tensor,
     BLOCK_M: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -24,18 +37,20 @@ def sort_kernel(
     pdl_begin(PDL)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier, found = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
-    for first in tl.range(0, count, BLOCK, num_stages=4):
-        ids = tl.load(ids_ptr + first + lanes, first + lanes < count, -1)
-        earlier += (ids >= 0) & (ids < expert)
-        found += ids == expert
+    for first in range(0, count, ROWS * BLOCK):
+        rows = _load_rows(ids_ptr, first + lanes, count, ROWS)
+        for row in tl.static_range(ROWS):
+            earlier += (rows[row] >= 0) & (rows[row] < expert)
+            found += rows[row] == expert
     before, own = tl.sum(earlier), tl.sum(found)
     start = before // BLOCK_M + expert
     slots_ptr += start * BLOCK_M
     place = tl.cumsum(found, 0) - found  # Each lane fills a stretch, since any order will do.
-    for first in tl.range(0, count, BLOCK, num_stages=4):
-        is_own = tl.load(ids_ptr + first + lanes, first + lanes < count, -1) == expert
-        tl.store(slots_ptr + place, first + lanes, is_own)
-        place += is_own
+    for first in range(0, count, ROWS * BLOCK):
+        rows = _load_rows(ids_ptr, first + lanes, count, ROWS)
+        for row in tl.static_range(ROWS):
+            tl.store(slots_ptr + place, first + row * BLOCK + lanes, rows[row] == expert)
+            place += rows[row] == expert
 
     padding = own + tl.arange(0, BLOCK_M)
     tl.store(slots_ptr + padding, -1, padding < tl.cdiv(own, BLOCK_M) * BLOCK_M)

@@ -20,18 +20,17 @@ def k_steps(k: int, block_k: int, wgmma: int) -> int:
 @gluon.jit
 def rounds(S: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """How often this program runs through K."""
-    width: gl.constexpr = T.consumers * T.block_n
-    return gl.minimum(T.span, (S.n + width - 1) // width - gl.program_id(0) * T.span)
+    return gl.minimum(T.span, (S.n + T.block_n - 1) // T.block_n - gl.program_id(0) * T.span)
 
 
 @gluon.jit
-def first_column(turn: gl.tensor, CONSUMER: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    return ((gl.program_id(0) * T.span + turn) * T.consumers + CONSUMER) * T.block_n
+def first_column(turn: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    return (gl.program_id(0) * T.span + turn) * T.block_n
 
 
 @gluon.constexpr_function
 def _layouts(bits: int, wgmma: int, columns_of_warp: int) -> tuple[object, object]:
-    """For activations and for words. The swizzles spread lanes that read together over all banks."""
+    """For activations and for words. Swizzles spread the lanes that read together over banks."""
     if not wgmma and bits == 16:
         return gl.SwizzledSharedLayout(32, 1, 2, [1, 0]), gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     words = gl.SwizzledSharedLayout(columns_of_warp, 1, 16 // bits, [1, 0])
@@ -42,18 +41,15 @@ def _layouts(bits: int, wgmma: int, columns_of_warp: int) -> tuple[object, objec
 def new_stages(
     x_type: gl.constexpr, HEIGHT: gl.constexpr, S: gl.constexpr, T: gl.constexpr
 ) -> gl.tuple:
-    """Those of the rows, and for each consumer those of its words and of their scales."""
+    """For the rows of activations, for the words, and for their scales and offsets."""
     layouts: gl.constexpr = _layouts(x_type.primitive_bitwidth, T.wgmma, T.block_n // T.warps)
     words: gl.constexpr = [T.stages, T.block_k * S.bits // 32, T.block_n]
     affine: gl.constexpr = [T.stages, (T.block_k + S.group - 1) // S.group, T.block_n]
-    weights: gl.tuple = ()
-    for _ in gl.static_range(T.consumers):
-        own = (
-            gl.allocate_shared_memory(gl.int32, words, layouts[1]),
-            gl.allocate_shared_memory(gl.int32, affine, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
-        )
-        weights += (own,)
-    return gl.allocate_shared_memory(x_type, [T.stages, HEIGHT, T.block_k], layouts[0]), weights
+    return (
+        gl.allocate_shared_memory(x_type, [T.stages, HEIGHT, T.block_k], layouts[0]),
+        gl.allocate_shared_memory(gl.int32, words, layouts[1]),
+        gl.allocate_shared_memory(gl.int32, affine, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
+    )
 
 
 @gluon.jit
@@ -85,14 +81,12 @@ def fetch_weights(
     sources: gl.tuple, stages: gl.tuple, step: gl.tensor, S: gl.constexpr, T: gl.constexpr
 ) -> None:
     steps: gl.constexpr = k_steps(S.k, T.block_k, T.wgmma)
-    overshoots: gl.constexpr = steps * T.block_k > S.k or S.n % (T.consumers * T.block_n) > 0
-    stage, at = step % T.stages, step % steps
-    for consumer in gl.static_range(T.consumers):
-        words, affine = stages[consumer]
-        column = first_column(step // steps, consumer, T)
-        word, group = (at * words.shape[1], column), (at * T.block_k // S.group, column)
-        _copy(words.index(stage), sources[0], word, S.k * S.bits // 32, S.n, overshoots)
-        _copy(affine.index(stage), sources[1], group, S.groups, S.n, overshoots)
+    overshoots: gl.constexpr = steps * T.block_k > S.k or S.n % T.block_n > 0
+    if step < rounds(S, T) * steps:
+        stage, at, column = step % T.stages, step % steps, first_column(step // steps, T)
+        word, group = (at * stages[1].shape[1], column), (at * T.block_k // S.group, column)
+        _copy(stages[1].index(stage), sources[0], word, S.k * S.bits // 32, S.n, overshoots)
+        _copy(stages[2].index(stage), sources[1], group, S.groups, S.n, overshoots)
 
 
 @gluon.jit
@@ -130,6 +124,7 @@ def fetch_rows(
     S: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
+    """This closes the step's group of copies."""
     steps: gl.constexpr = k_steps(S.k, T.block_k, T.wgmma)
     k = step % steps * T.block_k
     column = gl.arange(0, T.block_k, gl.SliceLayout(0, starts.type.layout))[None, :]
@@ -137,4 +132,6 @@ def fetch_rows(
     if steps * T.block_k > S.k:
         inside &= column < S.k - k
     pointers = x_ptr + k + (starts + column)
-    async_copy.async_copy_global_to_shared(stages.index(step % T.stages), pointers, inside)
+    if step < rounds(S, T) * steps:
+        async_copy.async_copy_global_to_shared(stages.index(step % T.stages), pointers, inside)
+    async_copy.commit_group()

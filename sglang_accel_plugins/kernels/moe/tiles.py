@@ -1,5 +1,6 @@
 """Choose the tiles of the grouped GEMMs, by how many tokens an average expert gets."""
 
+from math import inf
 from typing import NamedTuple
 
 from sglang_accel_plugins.kernels.split_k import MAX_SPLIT_TILES
@@ -19,8 +20,6 @@ class Tile(NamedTuple):
     wgmma: int
     """How many steps of `wgmma` are in flight. With 0 it uses `mma`, which every GPU has."""
     registers: int
-    consumers: int = 1
-    """With 2, each has `block_n` columns and four warps, and four more warps copy for both."""
 
 
 class Tiles(NamedTuple):
@@ -30,43 +29,42 @@ class Tiles(NamedTuple):
     """If not, each slot is a tile by itself. That saves two launches, where slots rarely meet."""
 
 
+def _alike(gate_up: Tile, **of_down: int) -> Tiles:
+    return Tiles(gate_up, gate_up._replace(**of_down))
+
+
+# The fastest of a sweep on an H100, for Qwen3-30B-A3B and Mixtral-8x7B.
 _UNSORTED = Tiles(
     Tile(8, 0, 64, 256, 2, 4, 1, 0, 128), Tile(8, 0, 128, 128, 4, 6, 1, 0, 128), False
 )
-_FEW = Tiles(Tile(8, 0, 128, 128, 4, 3, 1, 0, 128), Tile(8, 0, 128, 128, 4, 2, 1, 0, 128))
-# By whether the GPU is a Hopper and the activations are FP8, then by the most tokens for an expert.
-# The last serves any number. The general ones fit 99 KiB of shared memory.
-_SORTED = {
-    (True, False): {
-        4: _FEW,
-        22: Tiles(Tile(32, 16, 128, 128, 4, 3, 1, 1, 128), Tile(32, 16, 128, 128, 4, 2, 2, 1, 128)),
-        23: Tiles(Tile(128, 64, 128, 64, 4, 4, 1, 2, 255), Tile(128, 64, 128, 64, 4, 4, 4, 2, 255)),
-    },
-    (True, True): {
-        22: Tiles(Tile(32, 16, 128, 128, 4, 3, 1, 1, 128), Tile(32, 16, 128, 128, 4, 2, 2, 1, 128)),
-        160: Tiles(
-            Tile(128, 64, 64, 128, 4, 2, 1, 1, 128), Tile(128, 64, 64, 128, 4, 2, 2, 1, 128)
-        ),
-        161: Tiles(
-            Tile(256, 128, 128, 128, 8, 4, 1, 2, 255), Tile(256, 128, 128, 128, 8, 4, 4, 2, 255)
-        ),
-    },
-    (False, False): {
-        4: _FEW,
-        5: Tiles(Tile(64, 16, 128, 64, 4, 3, 1, 0, 168), Tile(64, 16, 128, 64, 4, 3, 2, 0, 168)),
-    },
-    (False, True): {
-        1: Tiles(Tile(64, 16, 128, 128, 4, 3, 1, 0, 255), Tile(64, 16, 128, 128, 4, 3, 2, 0, 255)),
-    },
+_FEW = {
+    4: _alike(Tile(8, 0, 128, 128, 4, 3, 1, 0, 128), stages=2),
+    22: _alike(Tile(32, 16, 128, 128, 4, 3, 1, 0, 128)),
 }
+# By whether the GPU is a Hopper and the activations are FP8, then by the most tokens for an expert.
+# The general tiles fit 99 KiB of shared memory.
+_SORTED = {
+    (True, False): _FEW | {inf: _alike(Tile(128, 64, 128, 64, 4, 4, 1, 2, 255), span=2)},
+    (True, True): {
+        22: _alike(Tile(32, 16, 128, 128, 4, 3, 1, 1, 128), stages=2),
+        160: _alike(Tile(128, 64, 64, 128, 4, 2, 1, 1, 128)),
+        inf: _alike(Tile(256, 128, 128, 128, 8, 4, 1, 2, 255), span=4),
+    },
+    (False, False): _FEW | {inf: _alike(Tile(64, 32, 128, 64, 4, 3, 1, 0, 168), span=2)},
+    (False, True): {inf: _alike(Tile(64, 16, 128, 128, 4, 3, 1, 0, 255), span=2)},
+}
+_LONG_K = 2048
+"""From here on, down is best served as gate and up are."""
 
 
 def choose(down: PackedWeight, tokens: int, top_k: int, all_experts: int, on_hopper: bool) -> Tiles:
-    by_load, load = _SORTED[on_hopper, down.in_fp8], tokens * top_k / all_experts
-    tiles = by_load[next((most for most in by_load if load <= most), max(by_load))]
+    load = tokens * top_k / all_experts
+    tiles = next(each for most, each in _SORTED[on_hopper, down.in_fp8].items() if load <= most)
     has_counters = tokens * -(-down.n // _UNSORTED.down.block_n) <= MAX_SPLIT_TILES
     if (tokens == 1 or load <= 0.5) and has_counters and not down.in_fp8:
         tiles = _UNSORTED
+    elif down.k >= _LONG_K:
+        tiles = _alike(tiles.gate_up)
     if down.bits == 8:  # As many bytes in a stage.
         gate_up, of_down = (each._replace(block_k=max(each.block_k // 2, 64)) for each in tiles[:2])
         tiles = Tiles(gate_up, of_down, tiles.sorts)
