@@ -84,7 +84,10 @@ class ExpertsImplementation(WeightsImplementation, ABC):
 
     @abstractmethod
     def load(self, expert: int, projection: str, weight: torch.Tensor) -> None:
-        """Take one matrix, as `LinearImplementation.load` takes a shard."""
+        """Take one matrix, as `LinearImplementation.load` takes a shard.
+
+        The work may wait until `complete`.
+        """
 
     @abstractmethod
     def apply(self, routed: Routed) -> torch.Tensor:
@@ -96,6 +99,9 @@ class ExpertsImplementation(WeightsImplementation, ABC):
         """For `ExpertsLayer.stored`: take this rank's part of a quantized matrix."""
         raise NotImplementedError
 
+    def complete(self) -> None:
+        """Called once each matrix has come, and at the end of each update."""
+
     def check_update(self, weight: EncodedWeight | None) -> None:
         """Raise `AccelError` if a matrix could not be updated from this one, or from 16 bits."""
 
@@ -105,6 +111,7 @@ class ExpertsImplementation(WeightsImplementation, ABC):
             range(self.layer.experts), self.layer.projections
         ):
             self.load(expert, projection, self.random_weight(projection))
+        self.complete()
 
     def random_weight(self, projection: str) -> torch.Tensor:
         """With the values that the host gives its own layers, so that timings compare."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchao.quantization as ao
 
-from tests.support import adapters, calibrated, experts, fp8, models, reference, schemes
+from tests.support import adapters, calibrated, experts, fp8, models, packages, reference, schemes
 from tests.support.engines import CPU, from_disk, request
 
 GENERATE = ["generate", request(models.prompts(*range(9, 17)), new_tokens=2)]
@@ -65,7 +65,6 @@ def test_fp8_blocks_with_updates_on_two_ranks(new_host, tmp_path):
 def loaded(old_host, tmp_path_factory):
     new, cases = lambda: tmp_path_factory.mktemp("experts"), {}
     plain = models.save(experts.build("Qwen3-MoE"), new())
-    cases["stock"] = plain, ["--torchao-config", "int8wo", "--enable-eplb"], []
     for name, change in {
         "missing": None,
         "NaN": lambda weight: weight * torch.nan,
@@ -75,11 +74,15 @@ def loaded(old_host, tmp_path_factory):
         cases[name] = fp8.change_matching(folder, EXPERT, change), FOUR_BITS, []
     cases["updates"] = plain, FOUR_BITS, [cases[name][0] for name in ("missing", "NaN", "shape")]
     cases["int8dq"] = plain, ["--torchao-config", "int8dq", "--load-format", "dummy"], []
-    for name, targets in {"LoRA": ["all"], "LoRA on attention": ["qkv_proj"]}.items():
-        lora = ["--enable-lora", "--max-lora-rank", "8", "--lora-target-modules", *targets]
-        cases[name] = plain, [*FOUR_BITS, *lora], []
-    adapters.save(models.llama(), adapter := new() / "adapter")
-    cases["adapter"] = plain, [*FOUR_BITS, "--lora-paths", f"own={adapter}"], []
+    lora = [
+        "--enable-lora",
+        "--max-lora-rank",
+        "8",
+        "--lora-target-modules",
+        "up_proj",
+        "down_proj",
+    ]
+    cases["LoRA"] = plain, [*FOUR_BITS, *lora], []
     for name in ("Qwen3-MoE", "Mixtral"):
         config = ao.FqnToConfig({r"re:.*(_proj|proj\.weight)": schemes.config("fp8wo")})
         cases[name, "stock"] = (
@@ -106,18 +109,35 @@ def test_a_bad_expert_is_named_at_start_up_and_in_an_update(loaded, case, cause)
     torch.testing.assert_close(update["weights"], loaded["updates"]["weights"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("case", "obstacle"),
-    [("stock", "--enable-eplb"), ("LoRA", "LoRA on them"), ("adapter", "LoRA on them")],
-)
-def test_what_needs_the_hosts_experts_keeps_them(loaded, case, obstacle):
-    [report] = loaded[case]["report"].values()
-    assert report["left_alone"][f"MoE experts stay 16-bit with {obstacle}"] == 2
+def test_lora_on_experts_keeps_them_with_the_host(loaded):
+    report = loaded["LoRA"]["report"]["gemlite"]
+    assert report["left_alone"]["MoE experts stay 16-bit with LoRA on them"] == 2
     assert report["layers"] == 4
 
 
-def test_adapters_on_attention_leave_the_experts_to_the_plugin(loaded):
-    assert loaded["LoRA on attention"]["report"]["gemlite"]["expert_layers"] == 2
+def test_an_adapter_for_attention_leaves_them_to_the_plugin(new_host, tmp_path):
+    folder = models.save(model := experts.build("Qwen3-MoE"), tmp_path / "model")
+    adapt = adapters.save(model, tmp_path / "adapter", targets=("o_proj",))
+    host = new_host.with_path(packages.add_host_change(tmp_path / "site", packages.WITHOUT_CUDA))
+    lora = {"lora_paths": [f"own={tmp_path}/adapter"], "lora_backend": "torch_native"}
+    calls = [["generate", GENERATE[1] | {"lora_path": "own"}]]
+    [answers], _, statistics = serve(host, folder, calls, plugin="gemlite", **lora)
+    reference.assert_matches(answers, adapt(calibrated.load(folder, statistics)))
+
+
+def test_rebalancing_keeps_them_with_the_host_and_warns(old_host, tmp_path):
+    folder = models.save(experts.build("Qwen3-MoE"), tmp_path / "model")
+    host = old_host.with_path(packages.add_host_change(tmp_path / "site", packages.WITHOUT_CUDA))
+    engine = {
+        "model_path": folder,
+        "torchao_config": "int8wo",
+        "enable_eplb": True,
+        "log_level": "warning",
+    }
+    [result], outcome = host.script({"engine": CPU | PARALLEL["EP 2"] | engine})
+    reason = "MoE experts stay 16-bit with --enable-eplb"
+    assert result["info"]["accel_plugins"]["torchao"]["left_alone"][reason] == 2
+    assert reason in outcome.log
 
 
 def test_the_report_says_where_activations_stay_16_bit(loaded):

@@ -14,7 +14,7 @@ from sglang_accel_plugins.ops import experts as operator
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
 from sglang_accel_plugins.quant.layers import experts_warm_up
 from sglang_accel_plugins.quant.layers.experts import Wna16Experts
-from tests.support import architectures, calibrated, models, one_gpu, packages, reference
+from tests.support import architectures, calibrated, experts, models, one_gpu, packages, reference
 from tests.support.engines import GPU, from_disk, request
 
 pytestmark = pytest.mark.gpu
@@ -164,16 +164,18 @@ def test_trained_experts_in_the_engine(new_host, trained, tmp_path, name):
 
 
 def test_fused_shared_experts_with_fp8_prefill(old_host, trained):
-    """A wrong factor for the routed or the shared experts would cost far more than 4 bits do."""
+    """The yardstick is a model whose shared experts have missed the routed scaling factor."""
     settings = {
         "model_path": trained,
         "dtype": "bfloat16",
         "plugin": "gemlite",
         "torchao_prefill": "fp8",
+        "calibration": "none",
     }
     answers, report, _ = generate(old_host, settings | {"enforce_shared_experts_fusion": True})
     assert (report["layers"], report["fp8_prefill"]) == (6, 6)
-    model = reference.load(trained, device="cuda")
+    model = reference.load(trained, bits=4, dtype=torch.bfloat16, device="cuda")
+    model = experts.replace(model, lambda part: reference.hqq(part, 4, 64)).float()
     right = reference.logprobs(model, answers)
     for layer in model.model.layers:
         layer.mlp.shared_experts.down_proj.weight /= 2.5
@@ -187,7 +189,9 @@ def test_fused_shared_experts_with_fp8_prefill(old_host, trained):
 
 def test_gpt_oss_in_8_bits(new_host, tmp_path):
     """Every token uses every expert, so rounding cannot change the routing."""
-    source = architectures.save("GptOssForCausalLM", tmp_path, num_experts_per_tok=4, head_dim=64)
+    source = architectures.save(
+        "GptOssForCausalLM", tmp_path, num_experts_per_tok=4, head_dim=64, swiglu_limit=7.0
+    )
     answers, _, _ = generate(
         new_host, {"model_path": source, "dtype": "bfloat16", "torchao_config": "int8wo"}
     )

@@ -6,6 +6,7 @@ import torch
 from sglang_accel_plugins import ExpertActivation, ExpertsLayer, Routed
 from sglang_accel_plugins.gemlite.scheme import parse
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
+from sglang_accel_plugins.quant.algorithms import on_load
 from sglang_accel_plugins.quant.layers.experts import Wna16Experts
 from tests.support import architectures
 
@@ -37,6 +38,7 @@ def load(layer, **stacks):
     for projection, stack in stacks.items():
         for expert, weight in enumerate(stack):
             layer.load(expert, projection, weight.contiguous())
+    layer.complete()
     return layer
 
 
@@ -100,3 +102,13 @@ def test_calibration_protects_the_inputs_that_matter(expert):
     gate = dequantize(load(layer, **stacks).gate_up.of_expert(expert))[:, 0:160:2].T
     errors = (gate - stacks["gate"][expert]).norm(dim=0)
     assert errors[9] < 0.2 * errors.median()
+
+
+def test_experts_that_are_fitted_together_get_what_each_would_alone(monkeypatch):
+    stacks, layers = random_stacks(), [new("gemlite-4-32", True) for _ in range(2)]
+    statistics = load(layers[0], **stacks).measure(routed(), None)
+    for layer, together in zip(layers, (1, 3), strict=True):
+        monkeypatch.setattr(on_load, "how_many_together", lambda _, together=together: together)
+        layer.calibrate(statistics)
+        load(layer, **stacks)
+    torch.testing.assert_close(*(each.gate_up.tensors + each.down.tensors for each in layers))

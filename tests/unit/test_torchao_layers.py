@@ -7,7 +7,7 @@ from torch._inductor import config as inductor
 from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.quant.algorithms import on_load
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
-from sglang_accel_plugins.quant.layers import wna16
+from sglang_accel_plugins.quant.layers import packing
 from sglang_accel_plugins.torchao import parse
 from tests.support import schemes
 from tests.support.layers import relative_error, torchao_linear
@@ -76,7 +76,7 @@ def test_slabs_change_nothing(scheme, monkeypatch):
     x = torch.randn(3, 64)
     whole = torchao_linear(scheme, 32, 64)[0].apply(x, None)
     monkeypatch.setitem(on_load._SLABS, "torchao", 7 * 64)
-    monkeypatch.setattr(wna16, "_PACKING_SLAB", 3 * 64)
+    monkeypatch.setattr(packing, "_SLAB", 3 * 64)
     assert torch.equal(torchao_linear(scheme, 32, 64)[0].apply(x, None), whole)
 
 

@@ -55,6 +55,8 @@ class ExpertsLoader:
         finally:
             if trial:
                 self._missing, self._is_trial = missing, False
+            else:
+                self._implementation.complete()
 
     def fill_at_random(self) -> None:
         self._implementation.fill_at_random()
@@ -102,6 +104,7 @@ class ExpertsLoader:
                 self._take_plain(expert, projection, part, loaded, origin)
             self.arrived |= dict.fromkeys(origin.stored if origin else (), loaded.dtype)
             if self._missing == {(expert, projection)} and not self._is_trial:
+                self._implementation.complete()
                 self._on_loaded()
             self._missing.discard((expert, projection))
 

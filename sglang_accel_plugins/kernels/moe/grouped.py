@@ -4,14 +4,13 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from sglang_accel_plugins.kernels.moe.grouped_kernel import grouped_kernel
 from sglang_accel_plugins.kernels.moe.reference import Projection
 from sglang_accel_plugins.kernels.moe.slot_kernels import sort_kernel, sum_kernel
 from sglang_accel_plugins.kernels.moe.tiles import Tile
-from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
+from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.pdl import pdl_options
 
 _ENOUGH_PROGRAMS, _MIN_SPLIT = 256, 1024
@@ -97,8 +96,8 @@ def project(
     split_k = 1 if groups.slots is not None else _split_k(projection, top_k, tile)
     by_slot = x.new_empty((tokens * top_k * split_k, projection.result_n))
     total = None if projection.activation else x.new_empty((tokens, weight.n))
-    grouped_kernel[triton.cdiv(weight.n, tile.span * tile.block_n), len(groups.experts) * split_k](
-        *(fp8_tokens.parts(launch.quantize_carried(x)) if weight.in_fp8 else (x, None)),
+    grouped_kernel[-(-weight.n // (tile.span * tile.block_n)), len(groups.experts) * split_k](
+        *(launch.quantize_per_token(x) if weight.in_fp8 else (x, None)),
         groups.experts,
         groups.slots,
         projection.routing,
@@ -116,7 +115,7 @@ def project(
         **pdl_options(tokens),
     )
     if total is not None and groups.slots is not None:
-        sum_kernel[tokens, triton.cdiv(weight.n, 1024)](
+        sum_kernel[tokens, -(-weight.n // 1024)](
             by_slot,
             groups.ids,
             total,

@@ -6,7 +6,6 @@ A result is FP8 of `static_scale` if that is given, `fp8_tokens` if `carried`, a
 from typing import Any
 
 import torch
-import triton
 
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens
 from sglang_accel_plugins.kernels.norm_act.kernels import (
@@ -26,7 +25,7 @@ _TILE = 2048
 
 
 def _whole_rows(tokens: int, width: int) -> dict[str, Any]:
-    tile = triton.next_power_of_2(width)
+    tile = 1 << (width - 1).bit_length()  # Triton's helpers take microseconds each.
     return {"TILE": tile, "num_warps": min(max(tile // 256, 1), 16), **pdl_options(tokens)}
 
 
@@ -43,7 +42,7 @@ def _run(
     out: torch.Tensor = x.new_empty((len(x), width), dtype=dtype)
     results = fp8_tokens.parts(out) if carried else (out, static_scale)
     options = _whole_rows(len(x), width) | options
-    grid = (len(x), triton.cdiv(width, options["TILE"]))
+    grid = (len(x), -(-width // options["TILE"]))
     kernel[grid](*operands, *results, width, STATIC=static, **options)
     return out
 

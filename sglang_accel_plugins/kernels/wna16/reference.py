@@ -87,8 +87,8 @@ class PackedWeight:
 def pack(codes: torch.Tensor, bits: int, packing: int) -> torch.Tensor:
     """Turn [N, K] codes into the `words` of a `PackedWeight`."""
     shifts = torch.arange(0, packing, bits, dtype=torch.int32, device=codes.device)
-    fields = codes.int().reshape(len(codes), -1, len(shifts)) << shifts
-    return fields.sum(2).to(WORD_TYPES[packing]).T.contiguous()
+    fields = codes.int().reshape(*codes.shape[:-1], -1, len(shifts)) << shifts
+    return fields.sum(-1).to(WORD_TYPES[packing]).mT.contiguous()
 
 
 def _values(codes: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
@@ -97,14 +97,14 @@ def _values(codes: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     return codes.float().sub_(1 << weight.bits - 1) if weight.kind == "centered" else codes.float()
 
 
-def fit_fp8_scales(weight: PackedWeight, columns: torch.Tensor) -> torch.Tensor:
+def fit_fp8_scales(weight: PackedWeight, columns: torch.Tensor | slice) -> torch.Tensor:
     """For each column, the smallest power of two that brings all its possible weights into FP8.
 
     Dividing by a power of two is exact, so every kernel rounds a weight to the same FP8 value.
     """
-    scale, offset = weight.affine[:, columns].float().unbind(-1)
+    scale, offset = weight.affine[..., None, columns, :].float().unbind(-1)
     ends = _values(torch.tensor([0, (1 << weight.bits) - 1], device=scale.device), weight)
-    largest = (ends[:, None, None] * scale + offset).abs().amax((0, 1))
+    largest = (ends[:, None] * scale + offset).abs().amax((-3, -2))
     bits = (largest / FP8_MAX).clamp(min=MIN_SCALE).view(torch.int32)
     return ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
 

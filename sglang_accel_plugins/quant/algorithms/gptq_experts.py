@@ -44,7 +44,8 @@ def quantize(
     scheme: Scheme,
 ) -> Iterator[tuple[tuple[int, str], QuantizedMatrix]]:
     """By expert and projection. `module` gets the quantized values."""
-    x, *routing = [*inputs[0], *inputs[1].values()]
+    given: list[torch.Tensor] = [*inputs[0], *inputs[1].values()]
+    x, *routing = given
     count, first = len(module.down_proj), min(originals.keys() - {"down_proj"})
     outputs_last = getattr(module, "is_transposed", not routing)
     if routing:

@@ -1,6 +1,6 @@
 """Quantize a weight as it loads, with the quantizer that its scheme names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torchao.quantization import Float8Tensor, Int8Tensor, PerRow, PerTensor
@@ -57,8 +57,43 @@ def round_in_slabs(
     return (grid.round_plainly(slab, scheme, group) for slab in _slabs(weight, rows, k))
 
 
+def how_many_together(weight: torch.Tensor) -> int:
+    """A power of two. Alone, a small matrix takes a GPU less time than its launches take."""
+    return 1 << max((_FITTED_SLABS[weight.device.type] // weight.numel()).bit_length() - 1, 0)
+
+
+def quantize_together(
+    weights: Sequence[torch.Tensor],
+    scheme: Scheme,
+    k: int,
+    group: int,
+    statistics: torch.Tensor | None,
+) -> QuantizedMatrix:
+    """Fit each matrix with its own statistics, or without any round it roughly. Stacks the results.
+
+    Groups are fitted one by one, so matrices can lie side by side.
+    """
+    joined = torch.cat([_padded(weight, k) for weight in weights], 1)
+    rows = _FITTED_SLABS[joined.device.type] // joined.shape[1]
+    slabs = torch.split(joined, max(1, rows))
+    if statistics is None:
+        made = [grid.round_plainly(slab, scheme, group) for slab in slabs]
+    else:
+        importance = weighted_fit.importance_of(statistics).flatten().to(joined.device)
+        made = [weighted_fit.fit(slab, importance, scheme, group) for slab in slabs]
+    codes, scales, offsets = (
+        torch.cat([getattr(each, part) for each in made])
+        .reshape(len(joined), len(weights), -1)
+        .transpose(0, 1)
+        for part in ("codes", "scales", "offsets")
+    )
+    return QuantizedMatrix(codes, scales, group, offsets)
+
+
 def _slabs(weight: torch.Tensor, rows: int, k: int) -> Iterator[torch.Tensor]:
-    for slab in torch.split(weight, max(1, rows)):
-        # Padding meets only zero activations. Repeating a weight keeps its group's range.
-        padding = slab[:, -1:].expand(-1, k - slab.shape[1])
-        yield torch.cat([slab, padding], dim=1)
+    return (_padded(slab, k) for slab in torch.split(weight, max(1, rows)))
+
+
+def _padded(weight: torch.Tensor, k: int) -> torch.Tensor:
+    """Padding meets only zero activations. Repeating a weight keeps its group's range."""
+    return torch.cat([weight, weight[:, -1:].expand(-1, k - weight.shape[1])], dim=1)

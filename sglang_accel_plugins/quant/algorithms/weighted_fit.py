@@ -41,8 +41,8 @@ def measure(x: torch.Tensor) -> torch.Tensor:
 
 def importance_of(statistics: torch.Tensor) -> torch.Tensor:
     """From the sum of `measure` over a text."""
-    medians = statistics.masked_fill(statistics == 0, torch.nan).nanmedian(1, keepdim=True).values
-    return (statistics / medians.nan_to_num(nan=1)).mean(0) + _FLOOR
+    medians = statistics.masked_fill(statistics == 0, torch.nan).nanmedian(-1, keepdim=True).values
+    return (statistics / medians.nan_to_num(nan=1)).mean(-2) + _FLOOR
 
 
 def fit(

@@ -42,6 +42,8 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
         self.stored_bytes = sum(each.nbytes for each in self.gate_up.tensors + self.down.tensors)
         self.bytes_in_dtype = self.gate_up.affine.nbytes + self.down.affine.nbytes
         self._statistics: torch.Tensor | None = None
+        self._waiting: dict[str, dict[int, torch.Tensor]] = {own: {} for own in layer.projections}
+        """Matrices to quantize together, by projection and expert."""
 
         if scheme.activations != "16-bit":
             self.add_note("16-bit inputs in the experts")
@@ -81,27 +83,43 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
         from sglang_accel_plugins.quant.algorithms import on_load
 
         self.check_update(None)
-        own, first, edge = self._weight(projection), 0, self.gate_up.k
-        given, statistics = (weight, self.scheme, own.k, own.group), self._statistics
-        if statistics is not None:
-            statistics = statistics[
-                expert, :, slice(edge, None) if own is self.down else slice(edge)
-            ]
         is_rough = self.awaits_statistics and self.scheme.is_calibrated
-        for slab in (
-            on_load.round_in_slabs(*given)
-            if is_rough
-            else on_load.quantize_in_slabs(*given, statistics)
-        ):
-            outputs = torch.arange(first, first := first + len(slab.codes), device=weight.device)
-            self._store(expert, projection, outputs, slab)
+        if is_rough or self._statistics is not None:
+            self._waiting[projection][expert] = weight.clone()
+            if len(self._waiting[projection]) == on_load.how_many_together(weight):
+                self._quantize_waiting(projection)
+            return
+        own, first = self._weight(projection), 0
+        for slab in on_load.quantize_in_slabs(weight, self.scheme, own.k, own.group):
+            outputs = torch.arange(first, first + len(slab.codes), device=weight.device)
+            self._store([expert], projection, outputs, slab)
+            first += len(outputs)
+
+    def complete(self) -> None:
+        for projection, waiting in self._waiting.items():
+            if waiting:
+                self._quantize_waiting(projection)
+
+    def _quantize_waiting(self, projection: str) -> None:
+        from sglang_accel_plugins.quant.algorithms import on_load
+
+        waiting, self._waiting[projection] = self._waiting[projection], {}
+        own, edge, statistics = self._weight(projection), self.gate_up.k, self._statistics
+        if statistics is not None:
+            inputs = slice(edge, None) if projection == "down" else slice(edge)
+            statistics = statistics[list(waiting), :, inputs]
+        made = on_load.quantize_together(
+            list(waiting.values()), self.scheme, own.k, own.group, statistics
+        )
+        outputs = torch.arange(made.codes.shape[1], device=self.layer.device)
+        self._store(list(waiting), projection, outputs, made)
 
     def load_encoded(
         self, expert: int, projection: str, matrix: StoredMatrix, weight: EncodedWeight
     ) -> None:
         own, device = self._weight(projection), self.layer.device
         cut = self._unpack(weight).cut(matrix.rows, matrix.first_column, own.k, own.group, device)
-        self._store(expert, projection, matrix.outputs.to(device), cut.checked(matrix.name))
+        self._store([expert], projection, matrix.outputs.to(device), cut.checked(matrix.name))
 
     def check_update(self, weight: EncodedWeight | None) -> None:
         if weight is None:
@@ -123,20 +141,19 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
         return self.down if projection == "down" else self.gate_up
 
     def _store(
-        self, expert: int, projection: str, outputs: torch.Tensor, matrix: QuantizedMatrix
+        self, experts: list[int], projection: str, outputs: torch.Tensor, matrix: QuantizedMatrix
     ) -> None:
-        own, name = self._weight(projection).of_expert(expert), self.layer.name
-        step, place = (
-            (1, 0)
-            if projection == "down"
-            else (self._halves, self.layer.projections.index(projection))
-        )
-        packing.write(own, outputs * step + place, matrix, name)
-        # Releasing the weights' memory loses the padding and the counters too.
-        padding = slice(self.layer.shape(projection)[0] * step, None)
-        own.affine[:, padding], own.words[:, padding], self.counters[:] = 0, 0, 0
-        if own.fp8_scales is not None:
-            own.fp8_scales[padding] = 1
+        layer, own, step, first = self.layer, self._weight(projection), 1, 0
+        if projection != "down":
+            step, first = self._halves, layer.projections.index(projection)
+        place = (outputs.new_tensor(experts)[:, None], outputs * step + first)
+        packing.write(own, place, matrix, layer.name)
+        # Releasing the weights' memory loses the counters and the padding too.
+        self.counters.zero_()
+        if (used := layer.shape(projection)[0] * step) < own.n:
+            own.affine[:, :, used:], own.words[..., used:] = 0, 0
+            if own.fp8_scales is not None:
+                own.fp8_scales[:, used:] = 1
 
     def fill_at_random(self) -> None:
         """All experts are alike, since quantizing each would take minutes."""
@@ -147,7 +164,10 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
             else:
                 ones = weight.new_ones((len(weight), own.k // own.group), dtype=torch.float32)
                 matrix = QuantizedMatrix(pad_last(weight, own.k).to(FP8), ones, own.group)
-                self._store(0, projection, torch.arange(len(weight), device=weight.device), matrix)
+                self._store(
+                    [0], projection, torch.arange(len(weight), device=weight.device), matrix
+                )
+        self.complete()
         for tensor in self.gate_up.tensors + self.down.tensors:
             tensor[1:] = tensor[0]
 

@@ -31,18 +31,24 @@ def new_weight(
     return replace(weight, activations="fp8", fp8_scales=scales)
 
 
-def write(weight: PackedWeight, columns: torch.Tensor, matrix: QuantizedMatrix, name: str) -> None:
-    """`columns` has a column of `weight` for each row of `matrix`."""
+def write(
+    weight: PackedWeight, place: tuple[torch.Tensor, ...], matrix: QuantizedMatrix, name: str
+) -> None:
+    """`place` has a column for each row of `matrix`, after its expert if `weight` has several.
+
+    For several experts at once, the tensors of `matrix` have one more axis in front.
+    """
     scales = matrix.scales * reference.FP8_UNIT if weight.kind == "fp8" else matrix.scales
     offsets = torch.zeros_like(scales) if matrix.offsets is None else matrix.offsets
     affine = torch.stack([scales, offsets], dim=-1).to(weight.affine.dtype)
     if not affine.isfinite().all():
         raise AccelError(f"{name} has scales beyond {affine.dtype}. Use --dtype bfloat16.")
-    weight.affine[:, columns] = affine.transpose(0, 1)
+    weight.affine.transpose(-3, -2)[place] = affine
     middle = 1 << weight.bits - 1 if weight.kind == "centered" else 0
-    rows = max(1, _SLAB // weight.k)
-    for at, codes in zip(*(torch.split(t, rows) for t in (columns, matrix.codes)), strict=True):
-        unsigned = codes.view(torch.uint8) + middle  # The sum wraps around.
-        weight.words[:, at] = reference.pack(unsigned, weight.bits, weight.packing)
+    slabs = torch.split(matrix.codes.view(torch.uint8), max(1, _SLAB // weight.k), -2)
+    # The sum wraps around.
+    words = [reference.pack(slab + middle, weight.bits, weight.packing) for slab in slabs]
+    weight.words.mT[place] = torch.cat(words, -1).mT
     if weight.fp8_scales is not None:
-        weight.fp8_scales[columns] = reference.fit_fp8_scales(weight, columns)
+        own = replace(weight, affine=affine.transpose(-3, -2))
+        weight.fp8_scales[place] = reference.fit_fp8_scales(own, slice(None))

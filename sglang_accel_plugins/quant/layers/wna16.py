@@ -65,7 +65,7 @@ class Wna16Linear(QuantizedLinear):
         columns = first_output + torch.arange(len(matrix.codes), device=weight.words.device)
         if weight.gated:
             columns = columns % weight.result_n * 2 + columns // weight.result_n
-        packing.write(weight, columns, matrix, self.layer.name)
+        packing.write(weight, (columns,), matrix, self.layer.name)
 
     def fuse_norm(self) -> Norm | None:
         self.has_norm = self.layer.inputs == self.k

@@ -146,13 +146,15 @@ def read(files: Sequence[str], tensors: Tensors) -> Weights:
         if not match[1]:
             raise AccelError(f"{name} is quantized, but is no weight, bias or matrix of experts.")
         whole = f"{match[1]}.{match[2]}"
-        if whole not in headers:
+        # transformers renames Mixtral's tensors as it saves them, but not their metadata.
+        header = headers.get(whole) or headers.get(whole.replace("block_sparse_moe", "mlp"))
+        if header is None:
             raise AccelError(
                 f"The checkpoint has {name}, but not torchao's metadata for it. A tool that "
                 "rewrote the safetensors files may have dropped it."
             )
         if whole not in waiting:
-            waiting[whole] = TorchaoWeight(whole, headers[whole])
+            waiting[whole] = TorchaoWeight(whole, header)
         weight = waiting[whole]
         # With settings for each module, transformers quantizes biases too. Each is one row.
         is_bias = match[2] == "bias"
