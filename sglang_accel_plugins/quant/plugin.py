@@ -5,6 +5,7 @@ Every engine imports this module, so whatever needs torch is imported inside a f
 
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sglang_accel_plugins import (
@@ -72,7 +73,7 @@ class Formats:
             return LeftAlone("MoE experts stay 16-bit unless they all have one scheme")
         if scheme.group and layer.intermediate % _MIN_INPUTS:
             return LeftAlone("MoE experts stay 16-bit where a rank's part ends inside a group")
-        return Wna16Experts(layer, scheme, prefill.in_fp8(settings))
+        return Wna16Experts(replace(layer, stored=()), scheme, prefill.in_fp8(settings))
 
 
 def check(plugin: str, settings: Settings, engine: EngineInfo, schemes: Collection[Scheme]) -> None:

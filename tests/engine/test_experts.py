@@ -1,6 +1,7 @@
 """MoE experts through the real engine."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,6 +41,17 @@ def test_matches_transformers(host, tmp_path, name, parallel):
         model = reference.load(folder, bits=4, ranks=ranks)
         experts.replace(model, lambda part: reference.hqq(part, 4, 64), ranks, by_expert)
     reference.assert_matches(answers, model)
+
+
+def test_the_plugin_in_the_guide(new_host, tmp_path):
+    guide = (Path(__file__).parents[2] / "docs" / "writing-a-plugin.md").read_text()
+    source = re.search(r"## Experts\n.*?```python\n(.*?)```", guide, re.S)[1]
+    host = new_host.with_path(packages.add_plugin(tmp_path / "site", "plain", source))
+    folder = models.save(model := experts.build("GLM-4-MoE"), tmp_path / "model")
+    engine = CPU | PARALLEL["EP 2"] | {"model_path": folder, "plugin": "plain"}
+    [result], _ = host.script({"engine": engine, "calls": [GENERATE]})
+    assert result["info"]["accel_plugins"]["plain"]["layers"] == 2
+    reference.assert_matches(result["answers"][0], model)
 
 
 def save_fp8(seed, folder, algorithm):

@@ -15,7 +15,6 @@ LAYER = "model.layers.1"
 DOWN, V_PROJ = f"{LAYER}.mlp.down_proj.weight", f"{LAYER}.self_attn.v_proj"
 EXCLUDED = "model.layers.0.mlp.down_proj.weight"
 NORM = f"{LAYER}.post_attention_layernorm.weight"
-EXPERT = f"{LAYER}.mlp.experts.2.up_proj.weight"
 
 
 def poisoned(tensor, value=torch.nan):
@@ -53,8 +52,6 @@ DAMAGES = [
     ("16-bit", LAYER, None, f"no complete weight for {LAYER}."),
     ("torchao", NORM, None, f"has no {NORM}"),
     ("torchao", f"{LAYER}.mlp.down_proj", None, f"no complete weight for {LAYER}.mlp.down_proj"),
-    ("moe", EXPERT, None, f"has no {LAYER}.mlp.experts.w13_weight (expert 2)"),
-    ("moe", EXPERT, poisoned, f"They come from {EXPERT}"),
     ("moe", f"{LAYER}.mlp.gate.e_score", None, f"has no {LAYER}.mlp.gate.e_score_correction_bias"),
     ("gemma", ".*layers.1.layer_scalar", None, "has no language_model.layers.1.layer_scalar"),
     ("gemma", ".*patch_embedder.input_proj", None, "has no vision_tower.patch_embedder.input_proj"),

@@ -14,6 +14,7 @@ from sglang_accel_plugins.ops import experts as operator
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
 from sglang_accel_plugins.quant.layers import experts_warm_up
 from sglang_accel_plugins.quant.layers.experts import Wna16Experts
+from tests.engine.test_quantize_int4 import as_saved, write
 from tests.support import architectures, calibrated, experts, models, one_gpu, packages, reference
 from tests.support.engines import GPU, from_disk, request
 
@@ -187,11 +188,25 @@ def test_fused_shared_experts_with_fp8_prefill(old_host, trained):
     assert error < wrong / 3
 
 
+def test_quantize_on_the_gpu_beats_hqq(trained, tmp_path):
+    saved = as_saved(trained, write(trained, tmp_path / "out", "--device", "cuda")).cuda()
+    hqq = experts.replace(
+        reference.load(trained, bits=4, device="cuda"), lambda part: reference.hqq(part, 4, 64)
+    )
+    text = torch.tensor(models.prompts(*[256] * 8), device="cuda")
+    exact, ours, theirs = (
+        model(text).logits for model in (reference.load(trained, device="cuda"), saved, hqq)
+    )
+    assert (ours - exact).norm() < 0.9 * (theirs - exact).norm()
+
+
 def test_gpt_oss_in_8_bits(new_host, tmp_path):
     """Every token uses every expert, so rounding cannot change the routing."""
     source = architectures.save(
         "GptOssForCausalLM", tmp_path, num_experts_per_tok=4, head_dim=64, swiglu_limit=7.0
     )
+    config = transformers.AutoConfig.from_pretrained(source, dtype=torch.bfloat16)
+    config.save_pretrained(source)  # SGLang gives the router the config's type.
     answers, _, _ = generate(
         new_host, {"model_path": source, "dtype": "bfloat16", "torchao_config": "int8wo"}
     )

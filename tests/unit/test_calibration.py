@@ -156,8 +156,7 @@ def test_a_loop_of_links_is_one_line(llama, tmp_path, capsys):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "FP8", "for GPT2LMHeadModel cannot load"),
         ({"architectures": ["GraniteMoeHybridForCausalLM"]}, "FP8", "cannot load ModelOpt's"),
-        ({"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 4}, "FP8_PB_WO", "Use --algo"),
-        ({"text_config": {"num_local_experts": 4}}, "FP8_PER_CHANNEL_PER_TOKEN", "MoE experts"),
+        ({"architectures": ["AfmoeForCausalLM"]}, "FP8_PB_WO", "Use --algo"),
         ({"architectures": ["BloomForCausalLM"]}, "FP8", "add --any-architecture"),
     ],
 )

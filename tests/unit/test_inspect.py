@@ -99,10 +99,10 @@ ROWS = "FP8_PER_CHANNEL_PER_TOKEN"
 @pytest.mark.parametrize(
     ("config", "files", "served_by", "said"),
     [
-        (MOE, {}, HOST, "experts, usually most of the weights, stay 16-bit"),
         (MOE, own(quant_algo="FP8"), OURS, "are left to SGLang's FP8"),
         (MOE, own(quant_algo=ROWS, exclude_modules=["*.mlp.experts*"]), OURS, "stay 16-bit"),
-        (MOE, own(quant_algo=ROWS), None, "nobody: SGLang serves its MoE experts"),
+        (MOE, own(quant_algo=ROWS), OURS, OURS),
+        ({"architectures": ["AfmoeForCausalLM"]}, own(quant_algo=ROWS), None, "the MoE experts"),
         ({"architectures": ["GptOssForCausalLM"]}, own(quant_algo="FP8"), None, "cannot load"),
         ({"architectures": ["BloomForCausalLM"]}, {}, HOST, "No plugin is tested with Bloom"),
     ],

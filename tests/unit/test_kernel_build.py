@@ -1,12 +1,19 @@
 """Our kernels compile with the installed Triton. That needs no GPU, and Gluon's API still moves."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
+from sglang_accel_plugins import ExpertsLayer, Routed
+from sglang_accel_plugins.gemlite.scheme import DEFAULT, parse
+from sglang_accel_plugins.kernels import pdl
+from sglang_accel_plugins.kernels.moe import tiles
 from sglang_accel_plugins.kernels.norm_act import kernels
 from sglang_accel_plugins.kernels.norm_act.torchao_kernels import absmax_kernel, round_kernel
 from sglang_accel_plugins.kernels.w8a8 import gemm_kernels
@@ -14,6 +21,8 @@ from sglang_accel_plugins.kernels.w8a8.gated_kernel import gated_kernel
 from sglang_accel_plugins.kernels.wna16.dequantize_kernel import dequantize_kernel
 from sglang_accel_plugins.kernels.wna16.hopper_kernel import hopper_kernel
 from sglang_accel_plugins.kernels.wna16.mma_kernel import mma_kernel
+from sglang_accel_plugins.ops import experts
+from sglang_accel_plugins.quant.layers.experts import Wna16Experts
 
 TILE = {"GROUP": 64, "BLOCK_M": 8, "BLOCK_N": 128, "BLOCK_K": 128, "STAGES": 4}
 
@@ -134,3 +143,44 @@ def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bi
     options = {"num_warps": 8, "maxnreg": 168}
     code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["sass"]
     assert 0 < code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.64x") / 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "activations", "tokens", "instruction"),
+    [
+        (80, "16-bit", 1, "HMMA"),
+        (89, "fp8", 200, "MMA"),
+        (90, "16-bit", 200, "HGMMA"),
+        (90, "fp8", 2000, "QGMMA"),
+    ],
+)
+def test_kernels_for_experts_compile(capability, activations, tokens, instruction, monkeypatch):
+    """Through their launchers, with a driver that names a GPU and launches nothing."""
+    target, built = GPUTarget("cuda", capability, 32), []
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: f"sm{capability}",
+        get_current_stream=lambda _: 0,
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(pdl, "_is_hopper_or_later", lambda: capability >= 90)
+
+    def compile_only(kernel, *arguments, run=triton.JITFunction.run, **keywords):
+        built.append(run(kernel, *arguments, **keywords | {"warmup": True}))
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    place = (torch.bfloat16, torch.device("cpu"))
+    layer = Wna16Experts(ExpertsLayer("", 8, 8, 2, 512, 256, *place), parse(DEFAULT), True)
+    ids = torch.zeros(tokens, 2, dtype=torch.int32)
+    x = torch.zeros(tokens, 512, dtype=torch.bfloat16)
+    gate_up, down = layer.projections(Routed(x, ids, ids), activations == "fp8")
+    chosen = tiles.choose(down.weight, tokens, 2, 8, capability == 90)
+    experts.run(x, ids, gate_up, down, chosen, layer.counters)
+
+    gemms = [kernel for kernel in built if kernel.name == "grouped_kernel"]
+    assert len(gemms) == 2
+    for kernel in gemms:
+        code = kernel.asm["sass"]
+        assert instruction in code
+        assert code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.64x") / 2
+        assert kernel.metadata.shared <= (227 if capability == 90 else 99) << 10

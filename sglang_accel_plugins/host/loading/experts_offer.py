@@ -46,6 +46,7 @@ class ExpertsOffer:
                 self._active.leave_stored("MoE experts that the checkpoint has in 16 bits")
         if implementation := self._active.offer(layer):
             del module.quant_method  # The host's is a submodule.
+            layer = replace(layer, stored=layer.stored and ())  # They would keep the files mapped.
             module.quant_method = ExpertsMethod(layer, implementation)
             module.quant_method.create_weights(module, loader)
         elif is_fp8:

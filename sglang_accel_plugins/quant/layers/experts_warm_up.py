@@ -21,7 +21,7 @@ TOLERANCES = {False: 0.01, True: 0.03}
 
 
 def warm_up(plugin: str, layers: Sequence[Wna16Experts]) -> None:
-    kinds = {(replace(each.layer, name="", stored=None), each.scheme): each for each in layers}
+    kinds = {(replace(each.layer, name=""), each.scheme): each for each in layers}
     for layer in kinds.values():
         for tokens in token_counts(layer):
             if not error_of(layer, tokens) <= TOLERANCES[_in_fp8(layer, tokens)]:
