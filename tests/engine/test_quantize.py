@@ -103,6 +103,31 @@ def test_a_file_that_cannot_be_written_is_one_line(llama, tmp_path, capsys):
     assert "File too large" in last
 
 
+def test_experts_in_the_variants_that_only_the_plugin_serves(old_host, tmp_path):
+    cases, sizes = {}, {"num_experts": 4, "moe_intermediate_size": 256}
+    for name, algorithm, changes in (
+        ("Qwen3MoeForCausalLM", fp8.PER_TOKEN, sizes),
+        ("Qwen3MoeForCausalLM", fp8.BLOCKS, sizes),
+        ("MixtralForCausalLM", fp8.BLOCKS, {}),
+        ("Llama4ForConditionalGeneration", fp8.BLOCKS, {}),
+    ):
+        source, out = (
+            architectures.save(name, tmp_path / name, **changes),
+            tmp_path / f"{name}-{algorithm}",
+        )
+        assert quantize(source, out, "--algorithm", algorithm, "--max-length", 8) == 0
+        flags = ["--enable-multimodal"] * ("Conditional" in name)
+        cases |= {(name, None): (source, flags, []), (name, algorithm): (out, flags, [])}
+    loaded = old_host.load(cases)
+    for name, algorithm in (case for case in cases if case[1]):
+        result = loaded[name, algorithm]
+        assert "error" not in result, (name, result)
+        assert result["report"]["modelopt-fp8"]["expert_layers"] == 2
+        for own, right in loaded[name, None]["weights"].items():
+            errors = (result["weights"][own] - right).norm(dim=-1)
+            assert (errors <= 0.04 * right.norm(dim=-1)).all(), (name, own)  # Rounding costs 0.03.
+
+
 def test_what_it_says_to_serve_loads_as_the_same_architecture(new_host, tmp_path, capsys):
     cases = {}
     for name in (

@@ -30,21 +30,20 @@ def decoded(folder):
     weights = {}
     for name, own in state.items():
         if type(own) is not torch.Tensor:
-            halves = torch.stack([own.qdata & 15, own.qdata >> 4 & 15], -1).flatten(1)
+            halves = torch.stack([own.qdata & 15, own.qdata >> 4 & 15], -1).flatten(-2)
             codes = torch.where(halves > 7, halves - 16, halves).unflatten(
-                1, (-1, own.block_size[1])
+                -1, (-1, own.block_size[-1])
             )
             weights[name] = (
-                codes * own.scale.T[..., None].float() + own.zero_point.T[..., None]
-            ).flatten(1)
+                codes * own.scale.mT[..., None].float() + own.zero_point.mT[..., None]
+            ).flatten(-2)
     return weights
 
 
 def as_saved(source, folder):
     model = reference.load(source)
-    of_experts = {f"{n}.{e}.{p}_proj.weight": part for n, _, e, p, part in experts.parts(model)}
     for name, weight in decoded(folder).items():
-        original = of_experts[name] if ".experts." in name else model.get_parameter(name)
+        original = model.get_parameter(name)
         assert (weight - original).norm() < 0.2 * original.norm()
         original.copy_(weight)
     return model
@@ -92,11 +91,15 @@ def test_experts_with_tensor_parallelism(old_host, tmp_path):
     [result], _ = old_host.script({"engine": engine, "calls": [GENERATE]})
     report = result["info"]["accel_plugins"]["torchao"]
     assert (report["layers"], report["expert_layers"], report["decoded"]) == (10, 2, 0)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder).named_parameters()
+    assert {name for name, weight in loaded if hasattr(weight, "qdata")} == set(decoded(folder))
     reference.assert_matches(result["answers"][0], as_saved(source, folder))
 
 
 def test_experts_get_the_names_that_each_model_reads(new_host, tmp_path):
-    names = [f"{name}ForCausalLM" for name in ("Mixtral", "GraniteMoe", "NemotronH")]
+    names = [
+        f"{name}ForCausalLM" for name in ("Mixtral", "Lfm2Moe", "NemotronH", "GraniteMoeHybrid")
+    ]
     cases = {}
     for name in (*names, "Llama4ForConditionalGeneration"):
         source, shared = (
@@ -107,7 +110,7 @@ def test_experts_get_the_names_that_each_model_reads(new_host, tmp_path):
         cases[name] = write(source, tmp_path / f"{name}.out", *FEW), shared, []
     loaded = new_host.load(cases)
     for name in (*names, "Llama4ForConditionalGeneration"):
-        assert loaded[name]["report"]["torchao"]["expert_layers"], loaded[name]
+        assert ("expert_layers" in loaded[name]["report"]["torchao"]) == ("Hybrid" not in name)
         for own, right in loaded[name, "stock"]["weights"].items():
             assert (loaded[name]["weights"][own] - right).norm() <= 0.2 * right.norm(), (name, own)
 

@@ -1,7 +1,7 @@
 """GPTQ for a transformers layer of experts, each on the tokens that are routed to it."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 _BORROWED = 256
 """How many of the layer's tokens each expert gets besides, since it may have few or none."""
 _LAYOUTS = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
+_ONLY_16_BITS = ("afmoe", "granitemoehybrid")
+"""SGLang's code for these cannot hand a quantized expert to a plugin."""
 
 
 def find(model: Any, layers: torch.nn.Module) -> dict[str, Any]:
@@ -22,14 +24,15 @@ def find(model: Any, layers: torch.nn.Module) -> dict[str, Any]:
     for name, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False))
         if module in inside and "down_proj" in own:
-            if own.keys() in _LAYOUTS and not any(size % 32 for size in module.down_proj.shape[1:]):
+            fits = own.keys() in _LAYOUTS and not any(n % 32 for n in module.down_proj.shape[1:])
+            if fits and model.config.model_type not in _ONLY_16_BITS:
                 found[name] = module
             else:
                 left.append(name)
     if left:
         logger.warning(
-            "%d layers of experts, such as %s, stay 16-bit in the checkpoint: they have biases, or "
-            "sizes that are no whole groups. --torchao-config quantizes such experts on load.",
+            "%d layers of experts, such as %s, stay 16-bit in the checkpoint, since SGLang could "
+            "not serve them quantized from it.",
             len(left),
             left[0],
         )
@@ -42,8 +45,8 @@ def quantize(
     inputs: Sequence[Any],
     is_text: torch.Tensor,
     scheme: Scheme,
-) -> Iterator[tuple[tuple[int, str], QuantizedMatrix]]:
-    """By expert and projection. `module` gets the quantized values."""
+) -> dict[str, QuantizedMatrix]:
+    """For each parameter, [experts, N, K]. `module` gets the quantized values."""
     given: list[torch.Tensor] = [*inputs[0], *inputs[1].values()]
     x, *routing = given
     count, first = len(module.down_proj), min(originals.keys() - {"down_proj"})
@@ -55,10 +58,11 @@ def quantize(
         x = x.view(count, -1, x.shape[-1])
         chosen, pool = x.any(2), x.sum(0)[is_text]
 
+    made: dict[str, list[QuantizedMatrix]] = {first: [], "down_proj": []}
     for expert in range(count):
         own = (x if routing else x[expert])[chosen[expert] & is_text]
         rows = torch.cat([own, pool[:: max(len(pool) // _BORROWED, 1)]])
-        for name in (first, "down_proj"):
+        for name, matrices in made.items():
             weight, served = (
                 originals[name][expert].to(x.device),
                 getattr(module, name).data[expert],
@@ -67,15 +71,18 @@ def quantize(
                 weight, served = weight.T, served.T
             matrix = Gptq(rows).quantize(weight.contiguous(), scheme, scheme.group or 0)
             served.copy_(matrix.dequantize())
-            projections = name.split("_")[:-1]
-            pieces = torch.arange(len(weight), device=x.device).chunk(len(projections))
-            for projection, outputs in zip(projections, pieces, strict=True):
-                yield (
-                    (expert, projection),
-                    matrix.cut(outputs, 0, weight.shape[1], matrix.group, x.device),
-                )
+            matrices.append(matrix)
             if name == first:
-                rows = _activated(module, rows @ served.T, len(projections) > 1)
+                rows = _activated(module, rows @ served.T, "gate" in first)
+    return {name: _stacked(matrices) for name, matrices in made.items()}
+
+
+def _stacked(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+    codes, scales, offsets = (
+        torch.stack([getattr(each, part).cpu() for each in matrices])
+        for part in ("codes", "scales", "offsets")
+    )
+    return QuantizedMatrix(codes, scales, matrices[0].group, offsets)
 
 
 def _activated(module: Any, results: torch.Tensor, is_gated: bool) -> Any:

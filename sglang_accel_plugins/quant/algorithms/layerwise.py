@@ -35,10 +35,7 @@ def quantize(
     device: str,
     pack: Callable[[QuantizedMatrix, torch.dtype], Any],
 ) -> dict[str, Any]:
-    """Returns the state dict, in which `pack` has made each quantized weight. `model` is spent.
-
-    A layer of experts has one entry, which maps an expert and a projection to its weight.
-    """
+    """Returns the state dict, in which `pack` has made each quantized weight. `model` is spent."""
     lists = [each for each in model.get_decoder().modules() if type(each) is torch.nn.ModuleList]
     layers = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
     linears, state = _linears(model, layers, scheme), model.state_dict()
@@ -65,10 +62,9 @@ def quantize(
         state[f"{name}.weight"] = pack(matrix, weight.dtype)
 
     def quantize_experts(name: str, module: Any, *inputs: Any) -> None:
-        fused = {own: state.pop(f"{name}.{own}") for own, _ in module.named_parameters()}
-        dtype = next(iter(fused.values())).dtype
-        matrices = gptq_experts.quantize(module, fused, inputs, is_text, scheme)
-        state[name] = {place: pack(matrix.checked(name), dtype) for place, matrix in matrices}
+        originals = {own: state[f"{name}.{own}"] for own, _ in module.named_parameters()}
+        for own, stack in gptq_experts.quantize(module, originals, inputs, is_text, scheme).items():
+            state[f"{name}.{own}"] = pack(stack.checked(name), originals[own].dtype)
 
     def enter(layer: torch.nn.Module, *inputs: Any) -> Any:
         dtype = torch.float32 if device == "cpu" else None  # Most CPUs are slow in 16 bits.

@@ -53,8 +53,10 @@ def error_of(layer: Wna16Experts, tokens: int) -> float:
     random = functools.partial(random_activations, dtype=torch.float32, device=own.device)
     x = random_activations(tokens, layer.gate_up.k, own.dtype, own.device)
     # Gate and up get a size of about one, which keeps all results within fp16's normal range.
-    sample = dequantize(replace(layer.gate_up.of_expert(0), activations="16-bit"), slice(16))
-    x /= sample.float().norm(dim=0).mean().clamp(min=1e-3)
+    # Published models have dead experts and rows, so one expert's first rows would not tell it.
+    plain = replace(layer.gate_up, activations="16-bit")
+    samples = [dequantize(plain.of_expert(e), slice(64)) for e in range(min(own.experts, 8))]
+    x /= torch.cat(samples, 1).float().norm(dim=0).mean().clamp(min=1e-3)
     ids = (random(tokens, own.top_k, seed=1).abs() * 3).int() % own.experts
     biases = [random(own.experts, n) for n in (2 * own.intermediate, own.hidden) if own.has_bias]
     routed = Routed(x, ids, random(tokens, own.top_k, seed=2).sigmoid(), *biases)

@@ -19,8 +19,10 @@ from sglang_accel_plugins.quant.matrix import CODE_TYPES, QuantizedMatrix
 from sglang_accel_plugins.utils.reading import parse_json
 
 _PART = re.compile(
-    r"(.+)\._(weight|bias|(?<=experts\._)(?:gate_up|down)_proj)_(\w+)|.+\._\w+_qdata"
+    r"(.+)\._(weight|bias|(?<=experts\._)(?:gate_up|up|down)_proj)_(\w+)|.+\._\w+_qdata"
 )
+_NUMBERED = re.compile(r"block_sparse_moe|^model\..*feed_forward")
+"""Where experts' matrices have Mixtral's names. Llama 4's layers are below `language_model`."""
 _TILES = "Int4TilePackedTo4dTensor"
 _PARTS = {
     _TILES: {"qdata", "scale_and_zero"},
@@ -65,7 +67,7 @@ class TorchaoWeight(SavedWeight):
         if not in_pairs and parts["scale"].shape[2] > 1:  # Llama 4 has its outputs last.
             parts = {name: part.mT for name, part in parts.items()}
         count, names = len(parts["qdata"]), [f"{n}_proj" for n in projection.split("_")[:-1]]
-        if "block_sparse_moe" in module:  # Mixtral's names, which its relatives have kept.
+        if _NUMBERED.search(module):
             names = ["w1", "w3"] if len(names) == 2 else ["w2"]
         for expert, (place, name) in itertools.product(range(count), enumerate(names)):
             one = copy.copy(self)

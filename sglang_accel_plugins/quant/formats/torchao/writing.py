@@ -17,11 +17,14 @@ from sglang_accel_plugins.utils.files import write_json
 
 
 def pack(matrix: QuantizedMatrix, dtype: torch.dtype) -> Any:
-    """From codes of -8 to 7. torchao's own quantizer for this format would need mslk."""
+    """From codes of -8 to 7, for one matrix or a stack. torchao's own quantizer would need mslk."""
     assert matrix.offsets is not None
-    pairs = matrix.codes[:, 0::2] & 15 | matrix.codes[:, 1::2] << 4
-    scale, zero = (part.T.to("cpu", dtype).contiguous() for part in (matrix.scales, matrix.offsets))
-    return Int4Tensor(pairs.cpu(), scale, zero, [1, matrix.group], matrix.codes.shape)
+    pairs = matrix.codes[..., 0::2] & 15 | matrix.codes[..., 1::2] << 4
+    scale, zero = (
+        part.mT.to("cpu", dtype).contiguous() for part in (matrix.scales, matrix.offsets)
+    )
+    block = [*[1] * (pairs.dim() - 1), matrix.group]
+    return Int4Tensor(pairs.cpu(), scale, zero, block, matrix.codes.shape)
 
 
 def write(model: Any, state: dict[str, Any], group: int, folder: Path) -> None:
@@ -40,11 +43,7 @@ def write(model: Any, state: dict[str, Any], group: int, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
     state = {name: each for name, each in state.items() if name not in model.all_tied_weights_keys}
-    experts = {name: state.pop(name) for name in list(state) if isinstance(state[name], dict)}
-    saved = revert_weight_conversion(model, state)
-    for name, matrices in experts.items():
-        saved |= _by_saved_name(model, name, matrices)
-    tensors, metadata = flatten_tensor_state_dict(saved)
+    tensors, metadata = flatten_tensor_state_dict(_as_saved(model, state))
     split = split_torch_state_dict_into_shards(tensors)
     for file_name, names in split.filename_to_tensors.items():
         shard = {name: tensors[name].contiguous() for name in names}
@@ -53,19 +52,20 @@ def write(model: Any, state: dict[str, Any], group: int, folder: Path) -> None:
     write_json(folder / "model.safetensors.index.json", index)
 
 
-def _by_saved_name(model: Any, layer: str, matrices: dict[tuple[int, str], Any]) -> dict[str, Any]:
-    """Each expert's matrices under the names that the model's checkpoints have for them.
+def _as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Under the names that the model's checkpoints have.
 
-    To learn those, transformers converts a number in place of each. Where it would save all experts
-    in one tensor they get the usual names, which SGLang reads too.
+    A quantized stack of experts stays whole, as transformers leaves it, so only its layer's name
+    is converted.
     """
-    weights = list(matrices.values())
-    usual = [f"{layer}.{expert}.{projection}_proj.weight" for expert, projection in matrices]
-    numbers = torch.arange(len(weights)).view(max(matrices)[0] + 1, -1, 1)
-    first = "gate_up_proj" if (0, "gate") in matrices else "up_proj"
-    fused = {f"{layer}.{first}": numbers[:, :-1], f"{layer}.down_proj": numbers[:, -1:]}
-    converted = revert_weight_conversion(model, fused)
-    if len(converted) != len(weights):
-        by_name = dict(zip(usual, numbers.view(-1, 1, 1), strict=True))
-        converted = revert_weight_conversion(model, by_name)
-    return {name: weights[int(number)] for name, number in converted.items()}
+    stacks = {
+        name: each for name, each in state.items() if type(each) is Int4Tensor and each.dim() == 3
+    }
+    saved: dict[str, Any] = revert_weight_conversion(
+        model, {name: each for name, each in state.items() if name not in stacks}
+    )
+    for name, stack in stacks.items():
+        layer, _, own = name.rpartition(".")
+        [probe] = revert_weight_conversion(model, {f"{layer}._probe": torch.empty(0)})
+        saved[probe.replace("_probe", own)] = stack
+    return saved
