@@ -53,6 +53,10 @@ class ActivePlugins:
         """The name of the plugin that serves the checkpoint's quantized layers, if one does."""
         return self._server.name if self._server else None
 
+    @property
+    def serves_stored_experts(self) -> bool:
+        return bool(self._server and self._server.implements("accel_experts"))
+
     def replaces(self, *kinds: type[Layer]) -> str | None:
         """The name of a plugin that is offered such layers, if there is one."""
         return next((plugin.name for plugin in self._takers(*kinds)), None)

@@ -68,5 +68,10 @@ def accel_stored_linear(settings, layer):
 
 
 @hookimpl
-def accel_warm_up(engine, linears):
-    return plugin.warm_up("nibbles", engine, linears)
+def accel_experts(settings, layer):
+    return FORMATS.new_experts(settings, layer)
+
+
+@hookimpl
+def accel_warm_up(engine, linears, experts):
+    return plugin.warm_up("nibbles", engine, linears, experts)

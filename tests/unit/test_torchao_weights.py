@@ -131,9 +131,16 @@ def test_damaged_checkpoint(read, message):
         read(fp8(), DAMAGE[message]).decode()
 
 
-def test_quantized_parameter_that_is_no_weight(read):
-    with pytest.raises(AccelError, match="_gate_up_proj_qdata is quantized, but is not the"):
-        read(fp8(), name="experts.gate_up_proj")
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mixer.in_proj", "_in_proj_qdata is quantized, but is no weight"),
+        ("mlp.experts.gate_up_proj", "is not a fp8wo matrix for each expert"),
+    ],
+)
+def test_quantized_parameter_that_is_no_weight(read, name, cause):
+    with pytest.raises(AccelError, match=cause):
+        read(fp8(), name=name)
 
 
 def test_pickles_are_not_opened():

@@ -38,6 +38,8 @@ class ExpertsOffer:
         layer = experts.describe(module, given["moe_intermediate_size"], has_bias)
         if is_fp8 or (self._is_encoded and self._runner.load_config.load_format == "dummy"):
             layer = replace(layer, stored=())
+        elif self._is_encoded and not self._active.serves_stored_experts:
+            self._active.leave_stored("MoE experts stay 16-bit")
         elif self._is_encoded:
             stored = self._matrices_of(module)
             if stored and all(isinstance(matrix, EncodedWeight) for matrix in stored):
