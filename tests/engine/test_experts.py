@@ -95,6 +95,8 @@ def loaded(old_host, tmp_path_factory):
         "down_proj",
     ]
     cases["LoRA"] = plain, [*FOUR_BITS, *lora], []
+    for name in ("missing", "NaN"):
+        cases[name, "LoRA"] = cases[name][0], [*FOUR_BITS, *lora], []
     for name in ("Qwen3-MoE", "Mixtral"):
         config = ao.FqnToConfig({r"re:.*(_proj|proj\.weight)": schemes.config("fp8wo")})
         cases[name, "stock"] = (
@@ -125,6 +127,12 @@ def test_lora_on_experts_keeps_them_with_the_host(loaded):
     report = loaded["LoRA"]["report"]["gemlite"]
     assert report["left_alone"]["MoE experts stay 16-bit with LoRA on them"] == 2
     assert report["layers"] == 4
+
+
+def test_a_bad_expert_is_named_where_the_host_keeps_them_too(loaded):
+    missing = "has no model.layers.1.mlp.experts.w13_weight (expert 3)"
+    assert missing in loaded["missing", "LoRA"]["error"]
+    assert f"They come from {EXPERT}" in loaded["NaN", "LoRA"]["error"]
 
 
 def test_an_adapter_for_attention_leaves_them_to_the_plugin(new_host, tmp_path):

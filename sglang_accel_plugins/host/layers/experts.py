@@ -8,6 +8,7 @@ import torch
 
 from sglang_accel_plugins.expert_types import ExpertActivation, ExpertsLayer
 from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.settings import flag_of
 
 # These move experts' weights, or wrap the method that computes with them.
 _NEED_HOST_EXPERTS = ("enable_eplb", "elastic_ep_backend", "enable_paged_experts", "kt_weight_path")
@@ -24,7 +25,7 @@ def obstacle(module: Any, has_bias: bool, loads_all_at_once: bool) -> str | None
     alternates = config.gemm1_alpha is not None and config.gate_up_interleaved
     obstacles = {
         f"--moe-a2a-backend {all_to_all.value}": not all_to_all.is_none(),
-        **{f"--{flag.replace('_', '-')}": getattr(resolved, flag) for flag in _NEED_HOST_EXPERTS},
+        **{flag_of(flag): getattr(resolved, flag) for flag in _NEED_HOST_EXPERTS},
         "--dwdp-size": resolved.dwdp_size > 1,
         "LoRA on them": _has_lora(resolved),
         f"SGLang's code for {architecture}": architecture.startswith(_READ_BY_MODEL)

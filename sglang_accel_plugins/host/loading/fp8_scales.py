@@ -37,9 +37,7 @@ class Fp8Scales:
         """The checkpoint's weights that are known to go to a plugin's layer."""
         self._destinations: dict[str, str] = {}
         for module, loader in loaders.items():
-            for name in _scale_places(
-                module, loader, self._names
-            ):  # The model's loader needs them.
+            for name in _scale_places(module, loader, self._names):
                 nothing = torch.empty(0, dtype=torch.float32, device=loader.layer.device)
                 setattr(module, name, place := torch.nn.Parameter(nothing, False))
                 vars(place)["weight_loader"] = self._note_scale
@@ -98,6 +96,7 @@ class Fp8Scales:
 
 
 def _scale_places(module: Any, loader: Any, names: Sequence[str]) -> Sequence[str]:
+    """The parameters that the model's loader looks for, one for each scale."""
     if not isinstance(loader, ExpertsLoader):
         return names if isinstance(module.quant_method.implementation, StoredLinear) else ()
     return () if loader.layer.stored is None else ("w13_weight_scale", "w2_weight_scale")

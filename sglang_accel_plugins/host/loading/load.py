@@ -50,8 +50,6 @@ class Load:
         self._as_fp8 = detection.builds_as_fp8(self._checkpoint)
         self.is_encoded = self._checkpoint is not None and not self._as_fp8
         """Whether the checkpoint is quantized, though the host builds a 16-bit model."""
-        self.has_other_fp8 = bool(checkpoint and self._as_fp8 and checkpoint.needs_plugin)
-        """Whether it is in one of the variants of FP8 that the host lacks."""
         self.experts: ExpertsOffer | None = None
         """While the model is being built."""
         if self._checkpoint or active.replaces(*WITH_WEIGHTS):
@@ -62,6 +60,12 @@ class Load:
         """If a plugin holds some."""
         self.calibration: Calibration | None = None
         self.overlapped: decoder.OverlappedDecoder | None = None
+
+    def quantization_to_build(self, model_config: Any) -> str | None:
+        """For ModelOpt, the host would swap Mixtral for a class whose experts no plugin gets."""
+        needs_plugin = self._as_fp8 and self._checkpoint and self._checkpoint.needs_plugin
+        is_mixtral = model_config.hf_config.architectures == ["MixtralForCausalLM"]
+        return "fp8" if needs_plugin and is_mixtral else model_config.quantization
 
     def after_build(self, model: torch.nn.Module) -> None:
         if plugin := self.active.replaces(ParallelModel):
@@ -179,13 +183,7 @@ def _build_model(
 ) -> Any:
     if not (load := Load.under_way):
         return original(model_config, *arguments, **keywords)
-    # For ModelOpt, the host swaps Mixtral for a class with a linear layer for each matrix.
-    is_mixtral = load.has_other_fp8 and model_config.hf_config.architectures == [
-        "MixtralForCausalLM"
-    ]
-    with seams.replaced(
-        model_config, "quantization", "fp8" if is_mixtral else model_config.quantization
-    ):
+    with seams.replaced(model_config, "quantization", load.quantization_to_build(model_config)):
         model = original(model_config, *arguments, **keywords)
     load.after_build(model)
     return model
