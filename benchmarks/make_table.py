@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 from weights import LLAMA_3_8B, LLAMA_3_70B, QWEN_2_5_7B, layer_shapes, random_linear
 
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.ops.wna16_tuner import Wna16Tuner
 from sglang_accel_plugins.tuning.cache import FORMAT
 from sglang_accel_plugins.tuning.plans import write_plan
@@ -40,7 +41,7 @@ def main(file: Path) -> None:
     }
     for layer in tqdm([layer for shapes in MODELS for layer in variants(shapes)]):
         weight = random_linear("gemlite-4-64", *layer, torch.float16).weight
-        tuner = Wna16Tuner(weight, on_hopper=torch.cuda.get_device_capability()[0] == 9)
+        tuner = Wna16Tuner(weight, on_hopper=gpu.is_hopper())
         if tuner.name not in plans:
             plans[tuner.name] = write_plan(tuner.tune())
             write_json(file, table)

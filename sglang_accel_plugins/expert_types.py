@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sglang_accel_plugins.layer_types import EncodedWeight, StoredMatrix, WeightsImplementation
+from sglang_accel_plugins.utils.dummy import randomize
 
 if TYPE_CHECKING:
     import torch
@@ -114,9 +115,9 @@ class ExpertsImplementation(WeightsImplementation, ABC):
         self.complete()
 
     def random_weight(self, projection: str) -> torch.Tensor:
-        """With the values that the host gives its own layers, so that timings compare."""
         import torch
 
-        layer, generator = self.layer, torch.Generator(self.layer.device).manual_seed(0)
-        weight = torch.empty(layer.shape(projection), dtype=layer.dtype, device=layer.device)
-        return weight.uniform_(-1e-3, 1e-3, generator=generator)
+        layer = self.layer
+        return randomize(
+            torch.empty(layer.shape(projection), dtype=layer.dtype, device=layer.device)
+        )

@@ -1,24 +1,19 @@
 """Programmatic dependent launch (PDL): a kernel starts while the one before it still runs."""
 
-import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from sglang_accel_plugins.kernels import gpu
+
 MAX_PDL_TOKENS = 256
-
-
-@functools.cache
-def _is_hopper_or_later() -> bool:
-    return torch.cuda.get_device_capability()[0] >= 9
 
 
 def pdl_options(tokens: int = 1) -> dict[str, Any]:
     """The launch options. PDL shortens decode steps, and prefill was slower with it."""
-    pdl = tokens <= MAX_PDL_TOKENS and _is_hopper_or_later()
+    pdl = tokens <= MAX_PDL_TOKENS and gpu.has_pdl()
     return {"PDL": pdl, "launch_pdl": pdl}
 
 

@@ -1,11 +1,11 @@
 """A layer of experts on packed weights."""
 
-import functools
 from typing import Any
 
 import torch
 
 from sglang_accel_plugins.expert_types import ExpertActivation
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.moe import grouped, tiles
 from sglang_accel_plugins.kernels.moe.reference import Projection
@@ -15,11 +15,6 @@ from sglang_accel_plugins.ops.registry import register
 
 _MAX_ELEMENTS = (1 << 31) - 1
 """The kernels' offsets have 32 bits."""
-
-
-@functools.cache
-def on_hopper() -> bool:
-    return torch.cuda.get_device_capability()[0] == 9
 
 
 def run(
@@ -41,7 +36,7 @@ def intermediate(
 ) -> torch.Tensor:
     """Down's input, for calibration."""
     experts = len(gate_up.weight.words)
-    tile = tiles.choose(gate_up.weight, MAX_16_BIT_TOKENS, 1, 1, on_hopper()).gate_up
+    tile = tiles.choose(gate_up.weight, MAX_16_BIT_TOKENS, 1, 1, gpu.is_hopper()).gate_up
     groups = grouped.sort(dense(ids.int()), experts, tile.block_m)
     return grouped.project(dense(x), groups, gate_up, tile, counters)
 
@@ -99,7 +94,7 @@ def _experts(
         halves = (slice(len(x) // 2), slice(len(x) // 2, None))
         rest: Any = (counters, bits, kind, fp8_prefill, all_experts, scale, *activation)
         return torch.cat([_experts(x[own], ids[own], _rows(tensors, own), *rest) for own in halves])
-    chosen = tiles.choose(down.weight, len(x), ids.shape[1], all_experts, on_hopper())
+    chosen = tiles.choose(down.weight, len(x), ids.shape[1], all_experts, gpu.is_hopper())
     return run(dense(x), dense(ids.int()), gate_up, down, chosen, counters)
 
 

@@ -81,10 +81,11 @@ def loaded(old_host, tmp_path_factory):
         "missing": None,
         "NaN": lambda weight: weight * torch.nan,
         "shape": lambda weight: weight[:, :64].contiguous(),
+        "short": lambda weight: weight[:-32].contiguous(),
     }.items():
         folder = models.save(experts.build("Qwen3-MoE", seed=1), new())
         cases[name] = fp8.change_matching(folder, EXPERT, change), FOUR_BITS, []
-    cases["updates"] = plain, FOUR_BITS, [cases[name][0] for name in ("missing", "NaN", "shape")]
+    cases["updates"] = plain, FOUR_BITS, [cases[name][0] for name in cases]
     cases["int8dq"] = plain, ["--torchao-config", "int8dq", "--load-format", "dummy"], []
     lora = [
         "--enable-lora",
@@ -114,11 +115,12 @@ def loaded(old_host, tmp_path_factory):
         ("missing", "no up projection for this rank's expert 3 of model.layers.1.mlp.experts"),
         ("NaN", f"holds NaN .* They come from {EXPERT}"),
         ("shape", f"{EXPERT} .*shape"),
+        ("short", f"{EXPERT} .*(size 96|shape .96)"),
     ],
 )
 def test_a_bad_expert_is_named_at_start_up_and_in_an_update(loaded, case, cause):
     assert re.search(cause, loaded[case]["error"])
-    update = loaded["updates"]["updates"][("missing", "NaN", "shape").index(case)]
+    update = loaded["updates"]["updates"][("missing", "NaN", "shape", "short").index(case)]
     assert re.search(cause, update["answer"][1])
     torch.testing.assert_close(update["weights"], loaded["updates"]["weights"], rtol=0, atol=0)
 

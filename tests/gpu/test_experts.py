@@ -9,6 +9,7 @@ import triton
 
 from sglang_accel_plugins import ExpertActivation, ExpertsLayer, Routed
 from sglang_accel_plugins.gemlite.scheme import parse
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.moe import reference as moe_reference
 from sglang_accel_plugins.ops import experts as operator
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
@@ -82,7 +83,7 @@ def test_kernels_are_right_repeatable_and_compiled_at_start_up(name, general, mo
     if LAYERS[name][1] and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8")
     if general:
-        monkeypatch.setattr(operator, "on_hopper", lambda: False)
+        monkeypatch.setattr(gpu, "is_hopper", lambda: False)
     experts_warm_up.warm_up("gemlite", [own := new(*LAYERS[name])])
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
     for tokens in TOKENS:

@@ -5,12 +5,13 @@ import itertools
 import pytest
 import torch
 
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.kernels.wna16 import dequantize as dequantizing
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.ops.wna16_candidates import DEQUANTIZE, EDGES
-from tests.support.every_kernel import check_every_kernel, offered, on_hopper, ours
+from tests.support.every_kernel import check_every_kernel, offered, ours
 from tests.support.layers import mlp, packed_linear
 
 pytestmark = pytest.mark.gpu
@@ -89,7 +90,7 @@ def test_split_k_adds_up_the_same_every_time():
     ("scheme", "in_fp8"), [("int4wo-64", False), ("int4wo-64", True), ("fp8wo", False)]
 )
 def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
-    if not on_hopper():
+    if not gpu.is_hopper():
         pytest.skip("needs a Hopper GPU")
     sms = torch.cuda.get_device_properties(0).multi_processor_count
     gate_up, down = mlp(scheme, 256, (sms // 4 + 9) * 64, torch.bfloat16, "cuda", in_fp8)

@@ -2,6 +2,7 @@
 
 import torch
 
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.kernels.wna16.reference import reference_gemm
@@ -10,17 +11,13 @@ from sglang_accel_plugins.tuning.plans import pick, spell
 from tests.support.layers import relative_error
 
 
-def on_hopper():
-    return torch.cuda.get_device_capability()[0] == 9
-
-
 def ours(*always):
     """The names of our kernels that this GPU has, given those that every GPU has."""
-    return {*always, *(["hopper"] if on_hopper() else [])}
+    return {*always, *(["hopper"] if gpu.is_hopper() else [])}
 
 
 def offered(weight):
-    return candidates(weight, on_hopper(), with_gemlite=True)
+    return candidates(weight, gpu.is_hopper(), with_gemlite=True)
 
 
 def check_every_kernel(weight, row_counts, kernels=None):

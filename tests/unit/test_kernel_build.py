@@ -12,7 +12,7 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 
 from sglang_accel_plugins import ExpertsLayer, Routed
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, parse
-from sglang_accel_plugins.kernels import pdl
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.moe import tiles
 from sglang_accel_plugins.kernels.norm_act import kernels
 from sglang_accel_plugins.kernels.norm_act.torchao_kernels import absmax_kernel, round_kernel
@@ -163,7 +163,7 @@ def test_kernels_for_experts_compile(capability, activations, tokens, instructio
         get_current_stream=lambda _: 0,
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(pdl, "_is_hopper_or_later", lambda: capability >= 90)
+    monkeypatch.setattr(gpu, "has_pdl", lambda: capability >= 90)
 
     def compile_only(kernel, *arguments, run=triton.JITFunction.run, **keywords):
         built.append(run(kernel, *arguments, **keywords | {"warmup": True}))

@@ -37,6 +37,8 @@ class ExpertsLoader:
         self._rank: int = module.moe_tp_rank if is_cut else 0
         self._ranks: int = module.moe_tp_size if is_cut else 1
         self._missing: set[tuple[int, str]]
+        self._first: tuple[int, str] | None = None
+        """The intermediate size of the first matrix that arrived, and its name."""
         self._is_trial = self.is_serving = False
         self.arrived: dict[str, torch.dtype | None] = {}
         self.expect_again()
@@ -47,14 +49,14 @@ class ExpertsLoader:
 
     @contextlib.contextmanager
     def loading(self, trial: bool) -> Iterator[None]:
-        self.arrived, self._is_trial, missing = {}, trial, self._missing
+        self.arrived, self._is_trial, before = {}, trial, (self._missing, self._first)
         if trial:
             self.expect_again()
         try:
             yield
         finally:
             if trial:
-                self._missing, self._is_trial = missing, False
+                (self._missing, self._first), self._is_trial = before, False
             else:
                 self._implementation.complete()
 
@@ -116,6 +118,12 @@ class ExpertsLoader:
             raise AccelError(
                 f"{origin or layer.name} gives an expert's {projection} projection the shape "
                 f"{shape}, which does not fit the model."
+            )
+        size, name = self._first = self._first or (whole, str(origin or layer.name))
+        if whole != size:
+            raise AccelError(
+                f"{origin or layer.name} gives an expert the intermediate size {whole}, and {name} "
+                f"gave one {size}. All experts of a layer have the same."
             )
         return slice(self._rank * layer.intermediate, (self._rank + 1) * layer.intermediate)
 

@@ -27,6 +27,7 @@ from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host.loading.encoded import EncodedTensor
 from sglang_accel_plugins.host.loading.origins import Origin, origin_of
 from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear, StoredMatrix
+from sglang_accel_plugins.utils.dummy import randomize
 from sglang_accel_plugins.utils.finite import check_finite
 
 Write = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -94,8 +95,7 @@ class WeightLoader:
             self._implementation.fill_at_random()
             self.got_codes = self._implementation.stored_bytes > 0
         else:
-            generator = torch.Generator(self.layer.device).manual_seed(0)
-            self._take_shards(self._blank().uniform_(-1e-3, 1e-3, generator=generator), None)
+            self._take_shards(randomize(self._blank()), None)
 
     def expect_again(self) -> None:
         self._missing.fill_(True)

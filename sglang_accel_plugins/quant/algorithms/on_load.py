@@ -45,7 +45,14 @@ def quantize_in_slabs(
         rows = len(weight) if scheme.per_tensor else _SLABS[str(scheme.quantizer)] // k
         return (quantize(slab, scheme, group) for slab in _slabs(weight, rows, k))
     importance = weighted_fit.importance_of(pad_last(statistics, k))
-    importance, rows = importance.to(weight.device), _FITTED_SLABS[weight.device.type] // k
+    return _fit_in_slabs(weight, scheme, importance, group)
+
+
+def _fit_in_slabs(
+    weight: torch.Tensor, scheme: Scheme, importance: torch.Tensor, group: int
+) -> Iterator[QuantizedMatrix]:
+    importance, k = importance.to(weight.device), len(importance)
+    rows = _FITTED_SLABS[weight.device.type] // k
     return (weighted_fit.fit(slab, importance, scheme, group) for slab in _slabs(weight, rows, k))
 
 
@@ -74,13 +81,11 @@ def quantize_together(
     Groups are fitted one by one, so matrices can lie side by side.
     """
     joined = torch.cat([_padded(weight, k) for weight in weights], 1)
-    rows = _FITTED_SLABS[joined.device.type] // joined.shape[1]
-    slabs = torch.split(joined, max(1, rows))
     if statistics is None:
-        made = [grid.round_plainly(slab, scheme, group) for slab in slabs]
+        made = list(round_in_slabs(joined, scheme, joined.shape[1], group))
     else:
-        importance = weighted_fit.importance_of(statistics).flatten().to(joined.device)
-        made = [weighted_fit.fit(slab, importance, scheme, group) for slab in slabs]
+        importance = weighted_fit.importance_of(statistics).flatten()
+        made = list(_fit_in_slabs(joined, scheme, importance, group))
     codes, scales, offsets = (
         torch.cat([getattr(each, part) for each in made])
         .reshape(len(joined), len(weights), -1)

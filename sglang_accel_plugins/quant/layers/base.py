@@ -12,6 +12,7 @@ from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.layer_types import WeightsImplementation
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
+from sglang_accel_plugins.utils.dummy import randomize
 
 NOT_REACHED = "no calibration, since text does not reach it"
 
@@ -73,10 +74,9 @@ class QuantizedLinear(QuantizedLayer, LinearImplementation):
             first_output += len(slab.codes)
 
     def fill_at_random(self) -> None:
-        """With the values that the host gives its own layers, so that timings compare."""
-        layer, generator = self.layer, torch.Generator(self.layer.device).manual_seed(0)
+        layer = self.layer
         weight = torch.empty(layer.outputs, layer.inputs, dtype=layer.dtype, device=layer.device)
-        weight.uniform_(-1e-3, 1e-3, generator=generator)
+        randomize(weight)
         if self.scheme.quantizer:
             self.load(0, weight)
         else:

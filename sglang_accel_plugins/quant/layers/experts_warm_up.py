@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from sglang_accel_plugins import AccelError, Routed
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.moe import reference, tiles
 from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
@@ -41,7 +42,7 @@ def token_counts(layer: Wna16Experts) -> list[int]:
     top_k, all_experts, firsts = layer.layer.top_k, layer.layer.all_experts, dict[object, int]()
     for tokens in (*range(1, 1024), *range(1024, _MAX_TOKENS, 256)):
         in_fp8 = _in_fp8(layer, tokens)
-        chosen = tiles.choose(downs[in_fp8], tokens, top_k, all_experts, experts.on_hopper())
+        chosen = tiles.choose(downs[in_fp8], tokens, top_k, all_experts, gpu.is_hopper())
         with_pdl = (tokens <= MAX_PDL_TOKENS, in_fp8 and tokens * top_k <= MAX_PDL_TOKENS)
         firsts.setdefault((chosen, in_fp8, with_pdl), tokens)
     return list(firsts.values())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sglang_accel_plugins import AccelError
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import launch, reference
 from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
 from sglang_accel_plugins.kernels.w8a8.reference import Gemm, unrounded_gemm
@@ -39,9 +40,8 @@ def warm_up(plugin: str, linears: Sequence[QuantizedLinear], with_gemlite: bool)
                 )
     weights = [linear.weight for linear in linears if isinstance(linear, Wna16Linear)]
     weights += [replace(weight, activations="16-bit") for weight in weights]
-    on_hopper = torch.cuda.get_device_capability()[0] == 9
     tuners: list[Callable[[], Any]] = [
-        functools.partial(Wna16Tuner, weight, on_hopper, with_gemlite)
+        functools.partial(Wna16Tuner, weight, gpu.is_hopper(), with_gemlite)
         for weight in {wna16.Shape.of(weight): weight for weight in weights}.values()
     ]
     shapes = defaultdict(list)
