@@ -6,15 +6,16 @@ import torch
 
 from sglang_accel_plugins.expert_types import ExpertActivation
 from sglang_accel_plugins.kernels import gpu
-from sglang_accel_plugins.kernels.layout import dense
+from sglang_accel_plugins.kernels.layout import dense, round_up
 from sglang_accel_plugins.kernels.moe import grouped, tiles
+from sglang_accel_plugins.kernels.moe.fp8_operands import BLOCK_K
 from sglang_accel_plugins.kernels.moe.reference import Projection
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.ops.registry import register
 
 _MAX_ELEMENTS = (1 << 31) - 1
-"""The kernels' offsets have 32 bits."""
+"""The kernels' offsets have 32 bits, and rows in FP8 are padded."""
 
 
 def run(
@@ -90,7 +91,7 @@ def _experts(
         )
     if not len(x):
         return torch.empty_like(x)
-    if ids.numel() * max(down.weight.n, down.weight.k) > _MAX_ELEMENTS:
+    if ids.numel() * round_up(max(down.weight.n, down.weight.k), BLOCK_K.value) > _MAX_ELEMENTS:
         halves = (slice(len(x) // 2), slice(len(x) // 2, None))
         rest: Any = (counters, bits, kind, fp8_prefill, all_experts, scale, *activation)
         return torch.cat([_experts(x[own], ids[own], _rows(tensors, own), *rest) for own in halves])

@@ -151,6 +151,7 @@ def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bi
         (80, "16-bit", 1, "HMMA"),
         (89, "fp8", 200, "MMA"),
         (90, "16-bit", 200, "HGMMA"),
+        (90, "fp8", 200, "QGMMA.64x16"),
         (90, "fp8", 2000, "QGMMA"),
     ],
 )

@@ -8,7 +8,12 @@ from sglang_accel_plugins.kernels.wna16.device_common import barrier, store_layo
 
 @gluon.jit
 def _times_sigmoid(x: gl.tensor, argument: gl.tensor) -> gl.tensor:
-    return x / (1 + gl.exp(-argument))
+    """Triton's own exp and division take twice the instructions, for subnormal numbers' sake."""
+    sigmoid: gl.constexpr = (
+        "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+    )
+    power = argument * -1.4426950408889634  # log2(e)
+    return x * gl.inline_asm_elementwise(sigmoid, "=f,f", [power], gl.float32, True, 1)
 
 
 @gluon.jit

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from sglang_accel_plugins.kernels.layout import round_up
+from sglang_accel_plugins.kernels.moe.fp8_operands import BLOCK_K, quantize_kernel
 from sglang_accel_plugins.kernels.moe.grouped_kernel import grouped_kernel
 from sglang_accel_plugins.kernels.moe.reference import Projection
 from sglang_accel_plugins.kernels.moe.slot_kernels import sort_kernel, sum_kernel
 from sglang_accel_plugins.kernels.moe.tiles import Tile
-from sglang_accel_plugins.kernels.norm_act import launch
+from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.pdl import pdl_options
 
 _ENOUGH_PROGRAMS, _MIN_SPLIT = 256, 1024
@@ -68,11 +70,21 @@ def unsorted(ids: torch.Tensor) -> Groups:
 def sort(ids: torch.Tensor, experts: int, block_m: int) -> Groups:
     tiles = ids.numel() // block_m + experts
     groups = Groups(ids, ids.new_empty(tiles), ids.new_empty(tiles * block_m))
-    block = (8 if block_m > 32 else 1, 1024)
+    rows, warps = (8, 32) if block_m > 32 else (1, 8)
     sort_kernel[experts,](
-        *groups, ids.numel(), block_m, *block, num_warps=8, **pdl_options(len(ids))
+        *groups, ids.numel(), block_m, rows, 1024, num_warps=warps, **pdl_options(len(ids))
     )
     return groups
+
+
+def _quantize(x: torch.Tensor, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, k = x.shape
+    padded = round_up(k, BLOCK_K.value)
+    codes, scales = x.new_empty((rows, padded), dtype=FP8), x.new_empty(rows, dtype=torch.float32)
+    tile = 1 << (padded - 1).bit_length()
+    options = {"num_warps": min(max(tile // 512, 1), 16), **pdl_options(tokens)}
+    quantize_kernel[rows,](x, codes, scales, k, padded, tile, **options)
+    return codes, scales
 
 
 def _split_k(projection: Projection, top_k: int, tile: Tile) -> int:
@@ -97,7 +109,7 @@ def project(
     by_slot = x.new_empty((tokens * top_k * split_k, projection.result_n))
     total = None if projection.activation else x.new_empty((tokens, weight.n))
     grouped_kernel[-(-weight.n // (tile.span * tile.block_n)), len(groups.experts) * split_k](
-        *(launch.quantize_per_token(x) if weight.in_fp8 else (x, None)),
+        *(_quantize(x, tokens) if weight.in_fp8 else (x, None)),
         groups.experts,
         groups.slots,
         projection.routing,

@@ -1,16 +1,18 @@
 """The device code of the grouped GEMM: one expert's packed weights, by the rows of its slots.
 
-The operands are the dense kernels'. Programs that share an SM hide each other's waits. A producer
-warpgroup with two consumers was at most 5% faster, and only on the tallest tiles.
+Programs that share an SM hide each other's waits. A producer warpgroup with two consumers was at
+most 5% faster, and only on the tallest tiles. Prefetching the weights into L2 was no faster.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from sglang_accel_plugins.kernels.moe.accumulators import finish, multiply, new_totals, wait_wgmma
 from sglang_accel_plugins.kernels.moe.epilogue import read_rows, store_by_slot, sum_if_last
+from sglang_accel_plugins.kernels.moe.fp8_operands import inverses_layout
 from sglang_accel_plugins.kernels.moe.stages import (
+    band_slots,
     fetch_rows,
     fetch_weights,
     first_column,
@@ -18,55 +20,12 @@ from sglang_accel_plugins.kernels.moe.stages import (
     new_stages,
     rounds,
     row_starts,
-    tile_slots,
 )
 from sglang_accel_plugins.kernels.wna16.device_common import (
     barrier,
     pdl_launch_dependents,
     pdl_wait,
 )
-from sglang_accel_plugins.kernels.wna16.hopper_accumulators import (
-    by_row,
-    new_accumulator,
-    start_wgmma,
-)
-from sglang_accel_plugins.kernels.wna16.hopper_operands import (
-    fp8_operand,
-    inverses_layout,
-    weight_operand,
-)
-from sglang_accel_plugins.kernels.wna16.mma_operands import (
-    mma_by_row,
-    mma_step,
-    new_mma_accumulator,
-)
-
-
-@gluon.jit
-def _multiply(
-    stages: gl.tuple,
-    stage: gl.tensor,
-    total: gl.tensor,
-    inverses: gl.tensor,
-    dtype: gl.constexpr,
-    S: gl.constexpr,
-    T: gl.constexpr,
-) -> gl.tensor:
-    x, words, affine = stages[0].index(stage), stages[1].index(stage), stages[2].index(stage)
-    if x.dtype.is_fp8():
-        operand = fp8_operand(words, affine, inverses, S.kind, dtype)
-    elif T.wgmma:
-        operand = weight_operand(words, affine, S.bits, S.kind, dtype)
-    if T.wgmma:
-        total = hopper.warpgroup_mma_wait(T.wgmma - 1, [start_wgmma(operand, x, total)])
-        total = hopper.warpgroup_mma_init(total)
-    elif x.dtype.is_fp8():
-        mma: gl.constexpr = total.type.layout
-        operand = gl.convert_layout(operand, gl.DotOperandLayout(0, mma, 4), assert_trivial=True)
-        total = mma_v2(operand, x.permute((1, 0)).load(gl.DotOperandLayout(1, mma, 4)), total)
-    else:
-        total = mma_step(words, affine, x, total, S.bits, S.kind)
-    return total
 
 
 @gluon.jit
@@ -84,31 +43,41 @@ def _expert(
     dtype: gl.constexpr = out_ptr.dtype.element_ty
     in_fp8: gl.constexpr = x_scales_ptr is not None
     steps: gl.constexpr = k_steps(S.k, T.block_k, T.wgmma)
-    lag: gl.constexpr = 1 if T.wgmma == 2 else 0  # The steps that may still read their stages.
+    lag: gl.constexpr = min(T.wgmma, 1)  # The steps that still read their stages in a fetch.
+    at_once: gl.constexpr = max(T.wgmma, 1)
     stages = new_stages(x_ptr.dtype.element_ty, HEIGHT, S, T)
     sources = (
         words_ptr + expert.to(gl.int64) * (S.k * S.bits // 32 * S.n),
         affine_ptr + expert.to(gl.int64) * (S.groups * S.n),
     )
-    starts = row_starts(slots_ptr, stages[0], S, T)
-    slots = tile_slots(slots_ptr, HEIGHT, gl.BlockedLayout([1], [32], [T.warps], [0]), T)
+    by_lane: gl.constexpr = gl.BlockedLayout([1], [32], [T.warps], [0])
+    starts: gl.tuple = ()
+    slots: gl.tuple = ()
+    for i in gl.static_range(len(stages[0])):
+        starts += (row_starts(slots_ptr, stages[0], i, S, T),)
+        slots += (band_slots(slots_ptr, stages[0], i, by_lane, T),)
 
+    all_steps = rounds(S, T) * steps
     if EARLY:
         for at in gl.static_range(T.stages - lag):
-            fetch_weights(sources, stages, at, S, T)
+            if at < all_steps:
+                fetch_weights(sources, stages, at, at, S, T)
         pdl_wait()
     for at in gl.static_range(T.stages - lag):
-        if not EARLY:
-            fetch_weights(sources, stages, at, S, T)
-        fetch_rows(x_ptr, starts, stages[0], at, S, T)
+        if at < all_steps:
+            if not EARLY:
+                fetch_weights(sources, stages, at, at, S, T)
+            fetch_rows(x_ptr, starts, stages[0], at, at, S, T)
+        async_copy.commit_group()
     if in_fp8:
         scales_ptr += expert * S.n
         columns = first_column(0, T) + gl.arange(0, T.block_n, inverses_layout(T.block_n, T.warps))
         next_scales = gl.load(scales_ptr + columns, columns < S.n, 1.0)
     if S.biases:
         bias_ptr += expert * S.biases
-    by_slot = read_rows(slots, x_scales_ptr, routing_ptr, S)
+    by_slot = [read_rows(each, x_scales_ptr, routing_ptr, S) for each in slots]
 
+    stage, before = 0, T.stages - 1
     for turn in range(rounds(S, T)):
         if in_fp8:
             scales, columns = next_scales, columns + T.block_n
@@ -116,28 +85,30 @@ def _expert(
             inverses = 1 / scales
         else:
             inverses = 1.0  # Not read.
-        if T.wgmma:
-            total = hopper.warpgroup_mma_init(new_accumulator(stages[0], T.block_n))
-        else:
-            total = new_mma_accumulator(HEIGHT, T.block_n)
-        for first in range(0, steps, lag + 1):
-            for half in gl.static_range(lag + 1):  # So that each step has registers of its own.
-                step = turn * steps + first + half
+        totals = new_totals(stages[0], T)
+        for first in range(0, steps, at_once):
+            for half in gl.static_range(at_once):  # So that each step has registers of its own.
+                ahead = turn * steps + first + half + T.stages - lag
                 async_copy.wait_group(T.stages - lag - 1)
                 barrier()
-                total = _multiply(stages, step % T.stages, total, inverses, dtype, S, T)
+                totals = multiply(stages, stage, totals, inverses, dtype, S, T)
+                if T.wgmma == 2:
+                    totals = wait_wgmma(totals, 1)
                 barrier()
-                fetch_weights(sources, stages, step + T.stages - lag, S, T)
-                fetch_rows(x_ptr, starts, stages[0], step + T.stages - lag, S, T)
-        if T.wgmma:
-            sums = by_row(hopper.warpgroup_mma_wait(0, [total]))
-        elif in_fp8:
-            sums = by_row(total)
-        else:
-            sums = mma_by_row(total)
-        if in_fp8:
-            sums *= gl.convert_layout(scales, gl.SliceLayout(0, sums.type.layout))[None, :]
-        store_by_slot(sums, by_slot, bias_ptr, out_ptr, first_column(turn, T), S)
+                if ahead < all_steps:
+                    free = before if lag else stage
+                    fetch_weights(sources, stages, free, ahead, S, T)
+                    fetch_rows(x_ptr, starts, stages[0], free, ahead, S, T)
+                async_copy.commit_group()
+                if T.wgmma == 1:
+                    totals = wait_wgmma(totals, 0)
+                before, stage = stage, gl.where(stage == T.stages - 1, 0, stage + 1)
+        totals = finish(totals, in_fp8, T)
+        for i in gl.static_range(len(totals)):
+            sums = totals[i]
+            if in_fp8:
+                sums *= gl.convert_layout(scales, gl.SliceLayout(0, sums.type.layout))[None, :]
+            store_by_slot(sums, by_slot[i], bias_ptr, out_ptr, first_column(turn, T), S)
 
 
 @gluon.jit

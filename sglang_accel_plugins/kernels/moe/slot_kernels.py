@@ -33,6 +33,7 @@ def sort_kernel(
 
     There is a program for each expert, and none needs another's result: an expert that has `before`
     slots before it starts at the tile before // BLOCK_M + expert, which no earlier one reaches.
+    BLOCK is at least BLOCK_M.
     """
     pdl_begin(PDL)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
@@ -52,7 +53,7 @@ def sort_kernel(
             tl.store(slots_ptr + place, first + row * BLOCK + lanes, rows[row] == expert)
             place += rows[row] == expert
 
-    padding = own + tl.arange(0, BLOCK_M)
+    padding = own + lanes
     tl.store(slots_ptr + padding, -1, padding < tl.cdiv(own, BLOCK_M) * BLOCK_M)
     is_last = expert == tl.num_programs(0) - 1
     tiles = tl.where(is_last, count, before + own) // BLOCK_M + expert + 1 - start

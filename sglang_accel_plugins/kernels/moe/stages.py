@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from sglang_accel_plugins.kernels.moe.fp8_operands import BLOCK_K
 from sglang_accel_plugins.kernels.wna16.mma_operands import copy_layout
 
 
@@ -29,26 +30,41 @@ def first_column(turn: gl.tensor, T: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _layouts(bits: int, wgmma: int, columns_of_warp: int) -> tuple[object, object]:
-    """For activations and for words. Swizzles spread the lanes that read together over banks."""
-    if not wgmma and bits == 16:
-        return gl.SwizzledSharedLayout(32, 1, 2, [1, 0]), gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
-    words = gl.SwizzledSharedLayout(columns_of_warp, 1, 16 // bits, [1, 0])
-    return gl.NVMMASharedLayout(128, bits, 2), words
+def _upper(height: int) -> int:
+    """The height of a tile's first band. A tensor's sizes have to be powers of two."""
+    return 1 << height.bit_length() - 1
+
+
+@gluon.constexpr_function
+def _layouts(bits: int, wgmma: int, columns_of_warp: int) -> tuple[object, object, object]:
+    """As `new_stages` has them. Swizzles spread the lanes that read together over banks."""
+    swizzled, rows = gl.SwizzledSharedLayout, gl.NVMMASharedLayout(128, bits, 2)
+    if bits == 8:
+        return rows, swizzled(8, 4, 4, [1, 0]), swizzled(8, 1, 4, [1, 0])
+    plain = swizzled(1, 1, 1, [1, 0])
+    if wgmma:
+        return rows, swizzled(columns_of_warp, 1, 1, [1, 0]), plain
+    return swizzled(32, 1, 2, [1, 0]), swizzled(8, 1, 4, [1, 0]), plain
 
 
 @gluon.jit
 def new_stages(
     x_type: gl.constexpr, HEIGHT: gl.constexpr, S: gl.constexpr, T: gl.constexpr
 ) -> gl.tuple:
-    """For the rows of activations, for the words, and for their scales and offsets."""
+    """For each band's rows of activations, for the words, and for their scales and offsets."""
     layouts: gl.constexpr = _layouts(x_type.primitive_bitwidth, T.wgmma, T.block_n // T.warps)
     words: gl.constexpr = [T.stages, T.block_k * S.bits // 32, T.block_n]
     affine: gl.constexpr = [T.stages, (T.block_k + S.group - 1) // S.group, T.block_n]
+    upper: gl.constexpr = _upper(HEIGHT)
+    bands: gl.tuple = (gl.allocate_shared_memory(x_type, [T.stages, upper, T.block_k], layouts[0]),)
+    if upper < HEIGHT:
+        bands += (
+            gl.allocate_shared_memory(x_type, [T.stages, HEIGHT - upper, T.block_k], layouts[0]),
+        )
     return (
-        gl.allocate_shared_memory(x_type, [T.stages, HEIGHT, T.block_k], layouts[0]),
+        bands,
         gl.allocate_shared_memory(gl.int32, words, layouts[1]),
-        gl.allocate_shared_memory(gl.int32, affine, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
+        gl.allocate_shared_memory(gl.int32, affine, layouts[2]),
     )
 
 
@@ -78,23 +94,27 @@ def _copy(
 
 @gluon.jit
 def fetch_weights(
-    sources: gl.tuple, stages: gl.tuple, step: gl.tensor, S: gl.constexpr, T: gl.constexpr
+    sources: gl.tuple,
+    stages: gl.tuple,
+    stage: gl.tensor,
+    step: gl.tensor,
+    S: gl.constexpr,
+    T: gl.constexpr,
 ) -> None:
     steps: gl.constexpr = k_steps(S.k, T.block_k, T.wgmma)
     overshoots: gl.constexpr = steps * T.block_k > S.k or S.n % T.block_n > 0
-    if step < rounds(S, T) * steps:
-        stage, at, column = step % T.stages, step % steps, first_column(step // steps, T)
-        word, group = (at * stages[1].shape[1], column), (at * T.block_k // S.group, column)
-        _copy(stages[1].index(stage), sources[0], word, S.k * S.bits // 32, S.n, overshoots)
-        _copy(stages[2].index(stage), sources[1], group, S.groups, S.n, overshoots)
+    at, column = step % steps, first_column(step // steps, T)
+    word, group = (at * stages[1].shape[1], column), (at * T.block_k // S.group, column)
+    _copy(stages[1].index(stage), sources[0], word, S.k * S.bits // 32, S.n, overshoots)
+    _copy(stages[2].index(stage), sources[1], group, S.groups, S.n, overshoots)
 
 
 @gluon.jit
-def tile_slots(
-    slots_ptr: gl.tensor, HEIGHT: gl.constexpr, layout: gl.constexpr, T: gl.constexpr
+def band_slots(
+    slots_ptr: gl.tensor, bands: gl.tuple, BAND: gl.constexpr, layout: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
     """This program's, and then -1."""
-    row = gl.arange(0, HEIGHT, layout)
+    row = BAND * bands[0].shape[1] + gl.arange(0, bands[BAND].shape[1], layout)
     if slots_ptr is None:
         slots = gl.where(row == 0, gl.program_id(1), -1)
     else:
@@ -102,36 +122,39 @@ def tile_slots(
     return slots
 
 
+@gluon.constexpr_function
+def _row_length(k: int, bits: int) -> int:
+    return k if bits == 16 else -(-k // BLOCK_K.value) * BLOCK_K.value
+
+
 @gluon.jit
 def row_starts(
-    slots_ptr: gl.tensor, stages: gl.shared_memory_descriptor, S: gl.constexpr, T: gl.constexpr
+    slots_ptr: gl.tensor, bands: gl.tuple, BAND: gl.constexpr, S: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
     """The offset of each slot's row of activations. It is negative past the last slot."""
-    height: gl.constexpr = stages.shape[1]
-    layout: gl.constexpr = copy_layout(
-        height, T.block_k, stages.dtype.primitive_bitwidth, gl.num_warps()
-    )
-    slots = tile_slots(slots_ptr, height, gl.SliceLayout(1, layout), T)[:, None]
-    return gl.where(slots < 0, -1, slots // S.slots_in_row) * S.k
+    bits: gl.constexpr = bands[BAND].dtype.primitive_bitwidth
+    layout: gl.constexpr = copy_layout(bands[BAND].shape[1], T.block_k, bits, gl.num_warps())
+    slots = band_slots(slots_ptr, bands, BAND, gl.SliceLayout(1, layout), T)[:, None]
+    return gl.where(slots < 0, -1, slots // S.slots_in_row) * _row_length(S.k, bits)
 
 
 @gluon.jit
 def fetch_rows(
     x_ptr: gl.tensor,
-    starts: gl.tensor,
-    stages: gl.shared_memory_descriptor,
+    starts: gl.tuple,
+    bands: gl.tuple,
+    stage: gl.tensor,
     step: gl.tensor,
     S: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    """This closes the step's group of copies."""
     steps: gl.constexpr = k_steps(S.k, T.block_k, T.wgmma)
+    length: gl.constexpr = _row_length(S.k, bands[0].dtype.primitive_bitwidth)
     k = step % steps * T.block_k
-    column = gl.arange(0, T.block_k, gl.SliceLayout(0, starts.type.layout))[None, :]
-    inside = starts >= 0
-    if steps * T.block_k > S.k:
-        inside &= column < S.k - k
-    pointers = x_ptr + k + (starts + column)
-    if step < rounds(S, T) * steps:
-        async_copy.async_copy_global_to_shared(stages.index(step % T.stages), pointers, inside)
-    async_copy.commit_group()
+    for i in gl.static_range(len(bands)):
+        column = gl.arange(0, T.block_k, gl.SliceLayout(0, starts[i].type.layout))[None, :]
+        inside = starts[i] >= 0
+        if steps * T.block_k > length:
+            inside &= column < length - k
+        pointers = x_ptr + k + (starts[i] + column)
+        async_copy.async_copy_global_to_shared(bands[i].index(stage), pointers, inside)

@@ -9,6 +9,7 @@ from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 
 class Tile(NamedTuple):
     block_m: int
+    """A power of two, or for `wgmma` the sum of two, which are the heights of its bands."""
     short_m: int
     """A lower height for a tile that needs no more, or 0."""
     block_n: int
@@ -44,10 +45,16 @@ _FEW = {
 # By whether the GPU is a Hopper and the activations are FP8, then by the most tokens for an expert.
 # The general tiles fit 99 KiB of shared memory.
 _SORTED = {
-    (True, False): _FEW | {inf: _alike(Tile(128, 64, 128, 64, 4, 4, 1, 2, 255), span=2)},
+    (True, False): _FEW
+    | {
+        72: _alike(Tile(80, 64, 128, 64, 4, 4, 1, 1, 168), span=2),
+        inf: _alike(Tile(128, 64, 128, 64, 4, 4, 1, 2, 255), span=2),
+    },
     (True, True): {
-        22: _alike(Tile(32, 16, 128, 128, 4, 3, 1, 1, 128), stages=2),
-        160: _alike(Tile(128, 64, 64, 128, 4, 2, 1, 1, 128)),
+        40: _alike(Tile(48, 32, 128, 128, 4, 3, 1, 1, 128)),
+        72: _alike(Tile(80, 64, 128, 128, 4, 3, 1, 1, 168), span=2),
+        160: _alike(Tile(160, 128, 128, 128, 8, 3, 1, 1, 128), span=4),
+        288: _alike(Tile(320, 256, 128, 128, 8, 4, 1, 2, 255), span=4),
         inf: _alike(Tile(256, 128, 128, 128, 8, 4, 1, 2, 255), span=4),
     },
     (False, False): _FEW | {inf: _alike(Tile(64, 32, 128, 64, 4, 3, 1, 0, 168), span=2)},

@@ -32,6 +32,14 @@ def _offsets(width: tl.tensor, TILE: tl.constexpr, STATIC: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def scale_by_token(values: tl.tensor, scales_ptr: tl.tensor) -> tl.tensor:
+    """Bring this program's row into FP8's range, and store its scale."""
+    scale = tl.maximum(tl.max(tl.abs(values)) / _FP8_MAX, _MIN_SCALE)
+    tl.store(scales_ptr + tl.program_id(0), scale)
+    return values * (1 / scale)
+
+
+@triton.jit
 def _store(
     values: tl.tensor,
     out_ptr: tl.tensor,
@@ -41,9 +49,7 @@ def _store(
 ) -> None:
     """The caller has divided by a static scale, since it can load that earlier."""
     if scale_ptr is not None and not STATIC:
-        scale = tl.maximum(tl.max(tl.abs(values)) / _FP8_MAX, _MIN_SCALE)
-        tl.store(scale_ptr + tl.program_id(0), scale)
-        values *= 1 / scale
+        values = scale_by_token(values, scale_ptr)
     offsets, inside = _offsets(width, values.shape[0], STATIC)
     tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), inside)
 

@@ -60,7 +60,7 @@ def _fp8_layout(columns: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _without(layout: gl.BlockedLayout, *axes: int) -> gl.SliceLayout:
+def without(layout: gl.BlockedLayout, *axes: int) -> gl.SliceLayout:
     for axis in sorted(axes, reverse=True):
         layout = gl.SliceLayout(axis, layout)
     return layout
@@ -68,7 +68,7 @@ def _without(layout: gl.BlockedLayout, *axes: int) -> gl.SliceLayout:
 
 @gluon.constexpr_function
 def inverses_layout(columns: int, warps: int) -> gl.SliceLayout:
-    return _without(_fp8_layout(columns, warps), 0, 1, 2, 4)
+    return without(_fp8_layout(columns, warps), 0, 1, 2, 4)
 
 
 @gluon.constexpr_function
@@ -113,14 +113,14 @@ def fp8_operand(
     warps: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = _fp8_layout(columns, warps)
 
-    words = word_tile.load(_without(layout, 0, 2, 4)).reshape(groups, count // groups, columns)
-    words = gl.convert_layout(words, _without(layout, 2, 4), assert_trivial=True)
-    by_group: gl.constexpr = _without(layout, 1, 2, 4)
+    words = word_tile.load(without(layout, 0, 2, 4)).reshape(groups, count // groups, columns)
+    words = gl.convert_layout(words, without(layout, 2, 4), assert_trivial=True)
+    by_group: gl.constexpr = without(layout, 1, 2, 4)
     affine = affine_tile.load(by_group)
     inverses = gl.convert_layout(inverses, gl.SliceLayout(0, by_group), assert_trivial=True)[
         None, :
     ]
-    half = gl.arange(0, 2, _without(layout, 0, 1, 3, 4))[None, None, :, None, None]
+    half = gl.arange(0, 2, without(layout, 0, 1, 3, 4))[None, None, :, None, None]
     scale, offset = halves(affine, dtype)
     sources = [
         words[:, :, None, :, None],

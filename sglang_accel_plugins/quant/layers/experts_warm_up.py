@@ -43,8 +43,7 @@ def token_counts(layer: Wna16Experts) -> list[int]:
     for tokens in (*range(1, 1024), *range(1024, _MAX_TOKENS, 256)):
         in_fp8 = _in_fp8(layer, tokens)
         chosen = tiles.choose(downs[in_fp8], tokens, top_k, all_experts, gpu.is_hopper())
-        with_pdl = (tokens <= MAX_PDL_TOKENS, in_fp8 and tokens * top_k <= MAX_PDL_TOKENS)
-        firsts.setdefault((chosen, in_fp8, with_pdl), tokens)
+        firsts.setdefault((chosen, in_fp8, tokens <= MAX_PDL_TOKENS), tokens)
     return list(firsts.values())
 
 
