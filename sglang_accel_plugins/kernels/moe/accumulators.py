@@ -25,11 +25,9 @@ from sglang_accel_plugins.kernels.wna16.mma_operands import (
 @gluon.jit
 def new_totals(bands: gl.tuple, T: gl.constexpr) -> gl.tuple:
     if T.wgmma:
-        totals: gl.tuple = [
-            hopper.warpgroup_mma_init(new_accumulator(band, T.block_n)) for band in bands
-        ]
+        totals = [hopper.warpgroup_mma_init(new_accumulator(band, T.block_n)) for band in bands]
     else:
-        totals = (new_mma_accumulator(bands[0].shape[1], T.block_n),)
+        totals = [new_mma_accumulator(bands[0].shape[1], T.block_n)]
     return totals
 
 
@@ -74,9 +72,9 @@ def wait_wgmma(totals: gl.tuple, STEPS_LEFT: gl.constexpr) -> gl.tuple:
 def finish(totals: gl.tuple, IN_FP8: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """Each band's sums as [rows, columns]."""
     if T.wgmma:
-        sums: gl.tuple = [by_row(hopper.warpgroup_mma_wait(0, [total])) for total in totals]
+        sums = [by_row(hopper.warpgroup_mma_wait(0, [total])) for total in totals]
     elif IN_FP8:
-        sums = (by_row(totals[0]),)
+        sums = [by_row(totals[0])]
     else:
-        sums = (mma_by_row(totals[0]),)
+        sums = [mma_by_row(totals[0])]
     return sums

@@ -56,11 +56,10 @@ def new_stages(
     words: gl.constexpr = [T.stages, T.block_k * S.bits // 32, T.block_n]
     affine: gl.constexpr = [T.stages, (T.block_k + S.group - 1) // S.group, T.block_n]
     upper: gl.constexpr = _upper(HEIGHT)
-    bands: gl.tuple = (gl.allocate_shared_memory(x_type, [T.stages, upper, T.block_k], layouts[0]),)
+    bands = [gl.allocate_shared_memory(x_type, [T.stages, upper, T.block_k], layouts[0])]
     if upper < HEIGHT:
-        bands += (
-            gl.allocate_shared_memory(x_type, [T.stages, HEIGHT - upper, T.block_k], layouts[0]),
-        )
+        lower: gl.constexpr = HEIGHT - upper
+        bands += [gl.allocate_shared_memory(x_type, [T.stages, lower, T.block_k], layouts[0])]
     return (
         bands,
         gl.allocate_shared_memory(gl.int32, words, layouts[1]),
