@@ -48,10 +48,7 @@ def multiply(
     elif T.wgmma:
         operand = weight_operand(words, affine, S.bits, S.kind, dtype)
     if T.wgmma:
-        started: gl.tuple = ()
-        for i in gl.static_range(len(bands)):
-            started += (start_wgmma(operand, bands[i].index(stage), totals[i]),)
-        totals = started
+        totals = start_wgmma(operand, bands, stage, totals)
     elif bands[0].dtype.is_fp8():
         mma: gl.constexpr = totals[0].type.layout
         operand = gl.convert_layout(operand, gl.DotOperandLayout(0, mma, 4), assert_trivial=True)
@@ -60,12 +57,6 @@ def multiply(
     else:
         totals = (mma_step(words, affine, bands[0].index(stage), totals[0], S.bits, S.kind),)
     return totals
-
-
-@gluon.jit
-def wait_wgmma(totals: gl.tuple, STEPS_LEFT: gl.constexpr) -> gl.tuple:
-    waited = [hopper.warpgroup_mma_wait(len(totals) * STEPS_LEFT, [each]) for each in totals]
-    return [hopper.warpgroup_mma_init(each) for each in waited]
 
 
 @gluon.jit

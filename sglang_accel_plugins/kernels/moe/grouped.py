@@ -12,6 +12,7 @@ from sglang_accel_plugins.kernels.moe.grouped_kernel import grouped_kernel
 from sglang_accel_plugins.kernels.moe.reference import Projection
 from sglang_accel_plugins.kernels.moe.slot_kernels import sort_kernel, sum_kernel
 from sglang_accel_plugins.kernels.moe.tiles import Tile
+from sglang_accel_plugins.kernels.norm_act.launch import whole_rows
 from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.pdl import pdl_options
 
@@ -81,9 +82,7 @@ def _quantize(x: torch.Tensor, tokens: int) -> tuple[torch.Tensor, torch.Tensor]
     rows, k = x.shape
     padded = round_up(k, BLOCK_K.value)
     codes, scales = x.new_empty((rows, padded), dtype=FP8), x.new_empty(rows, dtype=torch.float32)
-    tile = 1 << (padded - 1).bit_length()
-    options = {"num_warps": min(max(tile // 512, 1), 16), **pdl_options(tokens)}
-    quantize_kernel[rows,](x, codes, scales, k, padded, tile, **options)
+    quantize_kernel[rows,](x, codes, scales, k, padded, **whole_rows(tokens, padded))
     return codes, scales
 
 

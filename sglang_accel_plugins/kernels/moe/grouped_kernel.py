@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from sglang_accel_plugins.kernels.moe.accumulators import finish, multiply, new_totals, wait_wgmma
+from sglang_accel_plugins.kernels.moe.accumulators import finish, multiply, new_totals
 from sglang_accel_plugins.kernels.moe.epilogue import read_rows, store_by_slot, sum_if_last
 from sglang_accel_plugins.kernels.moe.fp8_operands import inverses_layout
 from sglang_accel_plugins.kernels.moe.stages import (
@@ -26,6 +26,7 @@ from sglang_accel_plugins.kernels.wna16.device_common import (
     pdl_launch_dependents,
     pdl_wait,
 )
+from sglang_accel_plugins.kernels.wna16.hopper_accumulators import wait_wgmma
 
 
 @gluon.jit

@@ -24,7 +24,7 @@ from sglang_accel_plugins.kernels.pdl import pdl_options
 _TILE = 2048
 
 
-def _whole_rows(tokens: int, width: int) -> dict[str, Any]:
+def whole_rows(tokens: int, width: int) -> dict[str, Any]:
     tile = 1 << (width - 1).bit_length()  # Triton's helpers take microseconds each.
     return {"TILE": tile, "num_warps": min(max(tile // 256, 1), 16), **pdl_options(tokens)}
 
@@ -41,7 +41,7 @@ def _run(
     dtype = FP8 if static else fp8_tokens.CARRIER if carried else x.dtype
     out: torch.Tensor = x.new_empty((len(x), width), dtype=dtype)
     results = fp8_tokens.parts(out) if carried else (out, static_scale)
-    options = _whole_rows(len(x), width) | options
+    options = whole_rows(len(x), width) | options
     grid = (len(x), -(-width // options["TILE"]))
     kernel[grid](*operands, *results, width, STATIC=static, **options)
     return out
@@ -59,7 +59,7 @@ def quantize_static(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 def quantize_per_token(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
-    options = {"STATIC": False, "EAGER": True, **_whole_rows(*x.shape)}
+    options = {"STATIC": False, "EAGER": True, **whole_rows(*x.shape)}
     quantize_kernel[len(x),](x, codes, scales, x.shape[1], **options)
     return codes, scales
 
@@ -72,8 +72,8 @@ def quantize_as_torchao(
     codes, scales = torch.empty_like(x, dtype=to), x.new_empty(tokens, dtype=torch.float32)
     if per_tensor:
         parts = scales.new_empty(min(tokens, MAX_PARTS.value))
-        absmax_kernel[len(parts),](x, parts, tokens, width, **_whole_rows(tokens, width))
-    round_kernel[tokens,](x, smoothing, parts, codes, scales, width, **_whole_rows(tokens, width))
+        absmax_kernel[len(parts),](x, parts, tokens, width, **whole_rows(tokens, width))
+    round_kernel[tokens,](x, smoothing, parts, codes, scales, width, **whole_rows(tokens, width))
     return codes, scales
 
 

@@ -1,4 +1,4 @@
-"""Device code for the `wgmma` accumulator of one band of a tile.
+"""Device code for the `wgmma` accumulators, one for each band of a tile.
 
 The weights are the first operand, so the accumulator holds the output transposed.
 """
@@ -18,12 +18,26 @@ def new_accumulator(band: gl.shared_memory_descriptor, COLUMNS: gl.constexpr) ->
 
 @gluon.jit
 def start_wgmma(
-    weights: gl.tensor, x: gl.shared_memory_descriptor, total: hopper.warpgroup_mma_accumulator
-) -> hopper.warpgroup_mma_accumulator:
-    in_register: gl.constexpr = 32 // x.dtype.primitive_bitwidth
-    operand: gl.constexpr = gl.DotOperandLayout(0, total.type.tensor_type.layout, in_register)
-    weights = gl.convert_layout(weights, operand, assert_trivial=True)
-    return hopper.warpgroup_mma(weights, x.permute((1, 0)), total, is_async=True)
+    weights: gl.tensor, bands: gl.tuple, stage: gl.tensor, totals: gl.tuple
+) -> gl.tuple:
+    """The bands of a tile share the weights."""
+    in_register: gl.constexpr = 32 // bands[0].dtype.primitive_bitwidth
+    started: gl.tuple = ()
+    for i in gl.static_range(len(bands)):
+        x = bands[i].index(stage)
+        operand = gl.convert_layout(
+            weights,
+            gl.DotOperandLayout(0, totals[i].type.tensor_type.layout, in_register),
+            assert_trivial=True,
+        )
+        started += (hopper.warpgroup_mma(operand, x.permute((1, 0)), totals[i], is_async=True),)
+    return started
+
+
+@gluon.jit
+def wait_wgmma(totals: gl.tuple, STEPS_LEFT: gl.constexpr) -> gl.tuple:
+    waited = [hopper.warpgroup_mma_wait(len(totals) * STEPS_LEFT, [each]) for each in totals]
+    return [hopper.warpgroup_mma_init(each) for each in waited]
 
 
 @gluon.constexpr_function

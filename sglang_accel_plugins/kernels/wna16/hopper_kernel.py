@@ -16,6 +16,7 @@ from sglang_accel_plugins.kernels.wna16.hopper_accumulators import (
     new_accumulator,
     scale_accumulator,
     start_wgmma,
+    wait_wgmma,
 )
 from sglang_accel_plugins.kernels.wna16.hopper_operands import (
     fp8_operand,
@@ -129,11 +130,7 @@ def _multiply(
                 weights = fp8_operand(words, affine, inverses, KIND, dtype)
             else:
                 weights = weight_operand(words, affine, BITS, KIND, dtype)
-            started: gl.tuple = ()
-            for i in gl.static_range(len(bands)):
-                started += (start_wgmma(weights, bands[i].index(stage), totals[i]),)
-            waited = [hopper.warpgroup_mma_wait(len(bands), [each]) for each in started]
-            totals = [hopper.warpgroup_mma_init(each) for each in waited]
+            totals = wait_wgmma(start_wgmma(weights, bands, stage, totals), 1)
             mbarrier.arrive(free.index(before), pred=pair + half > 0)
             wraps = stage == stages - 1
             before, stage, phase = stage, gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
