@@ -34,6 +34,10 @@ class Checkpoint:
     """Whether the host cannot read the format. It is then an error if the plugin steps aside."""
     modules: tuple[tuple[str, str | None], ...] = ()
     """Where the algorithm is set for each module: its name or pattern, and its algorithm."""
+    opt_in: bool = False
+    """Whether the plugin serves it only if `--plugin` names it."""
+    details: Any = None
+    """The plugin's own reading of the config. It has to pickle, and an update's has to be equal."""
 
 
 @dataclass(frozen=True)

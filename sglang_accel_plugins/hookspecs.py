@@ -86,6 +86,14 @@ def accel_checkpoint(files: ModelFiles) -> Checkpoint | None:
 
 
 @hookspec
+def accel_source(settings: Settings, files: ModelFiles) -> Checkpoint | None:
+    """Describe a quantized checkpoint that this plugin, which is on, would quantize again.
+
+    Its `accel_weights` then decodes the tensors, and the model is offered as a 16-bit one.
+    """
+
+
+@hookspec
 def accel_wanted(settings: Settings) -> bool | None:
     """Whether these settings turn the plugin on, as `--plugin NAME` always does."""
 
@@ -136,7 +144,10 @@ def accel_experts(
 
 @hookspec
 def accel_weights(
-    settings: Settings, files: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor]]
+    settings: Settings,
+    engine: EngineInfo,
+    files: Sequence[str],
+    tensors: Iterable[tuple[str, torch.Tensor]],
 ) -> Iterable[tuple[str, torch.Tensor | EncodedWeight]] | None:
     """The checkpoint's tensors under a 16-bit model's names, each quantized weight joined."""
 

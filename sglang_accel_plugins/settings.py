@@ -45,6 +45,8 @@ class Settings:
     options: tuple[tuple[str, Any], ...] = ()
     checkpoint: Checkpoint | None = None
     """A plugin's description of the model's config files. Set once SGLang has located them."""
+    source: Checkpoint | None = None
+    """In place of `checkpoint`, where a plugin quantizes that again. See `accel_source`."""
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value that the user gave for an option, or else `default`."""

@@ -4,14 +4,16 @@ import argparse
 import json
 import os
 import re
+import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles
 from sglang_accel_plugins.cli.terminal import printable
 from sglang_accel_plugins.core import architectures, manager
 from sglang_accel_plugins.errors import AccelError, abbreviated
+from sglang_accel_plugins.quant.formats import fp8_source
 from sglang_accel_plugins.quant.formats.config import quantization_config
 
 _HOST = "sglang"
@@ -51,7 +53,8 @@ def examine(files: ModelFiles) -> dict[str, Any]:
     if checkpoint.method == "modelopt" and not checkpoint.not_served:
         obstacle = architectures.obstacle(config, str(checkpoint.algorithm), fp8_experts)
         checkpoint, otherwise = replace(checkpoint, not_served=obstacle), None
-    facts = asdict(checkpoint) | {"method": checkpoint.method or None}
+    facts = vars(checkpoint) | {"method": checkpoint.method or None}
+    del facts["details"]
     facts["modules"] = dict(checkpoint.modules)
     facts["served_by"] = otherwise if checkpoint.not_served else plugin or _HOST
 
@@ -64,7 +67,16 @@ def examine(files: ModelFiles) -> dict[str, Any]:
     name = architectures.name_of(config)
     if name and name not in architectures.TESTED and not checkpoint.not_served:
         limits.append(f"No plugin is tested with {name}, and SGLang may not have it.")
-    return {"format": 1, **facts, "limits": limits}
+    return {"format": 1, **facts, "limits": limits, "command": _command(files, plugin, checkpoint)}
+
+
+def _command(files: ModelFiles, plugin: str | None, checkpoint: Checkpoint) -> str | None:
+    """The one that has the plugin serve the checkpoint."""
+    if not plugin or checkpoint.not_served:
+        return None
+    revision = ["--revision", files.revision] if files.revision else []
+    flags = [*revision, *["--plugin", plugin] * checkpoint.opt_in]
+    return shlex.join(["sglang", "serve", "--model-path", files.model, *flags])
 
 
 def _without_plugin(files: ModelFiles) -> Checkpoint:
@@ -97,6 +109,9 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         "Modules": abbreviated(modules, _MAX_SHOWN),
         "Excluded": abbreviated(facts["excluded"], _MAX_SHOWN),
         "Served by": f"{otherwise}: {why_not}" if why_not else f"{facts['served_by']} plugin",
+        "Command": facts["command"],
+        "In 4 bits": fp8_source.is_source(Checkpoint(facts["method"], facts["algorithm"]))
+        and "add --torchao-config gemlite-32-4-64, for nearly half the memory",
     }
     lines = [f"{label + ':':12}{value}" for label, value in rows.items() if value]
     return lines + limits + [f"Warning: {sentence}" for sentence in facts["disagreements"]]

@@ -47,11 +47,18 @@ class ActivePlugins:
         self._named = settings.plugins
         servers = [plugin for plugin in plugins if plugin.implements("accel_stored_linear")]
         self._server = servers[0] if servers and settings.checkpoint else None
+        readers = (plugin for plugin in plugins if plugin.implements("accel_source"))
+        self._reader = next(readers, None) if settings.source else self._server
 
     @property
     def serves_checkpoint(self) -> str | None:
         """The name of the plugin that serves the checkpoint's quantized layers, if one does."""
         return self._server.name if self._server else None
+
+    @property
+    def reads_checkpoint(self) -> str | None:
+        """The name of that plugin, or of the one that quantizes the checkpoint again."""
+        return self._reader.name if self._reader else None
 
     @property
     def serves_stored_experts(self) -> bool:
@@ -143,10 +150,8 @@ class ActivePlugins:
         return answer
 
     def read(self, files: Sequence[str], tensors: Iterable[Any]) -> Iterable[Any]:
-        assert self._server is not None
-        answer = self._server.ask(
-            "accel_weights", files=files, tensors=tensors, settings=self._context["settings"]
-        )
+        assert self._reader is not None
+        answer = self._reader.ask("accel_weights", files=files, tensors=tensors, **self._context)
         return tensors if answer is None else answer
 
     def keep_stored(self, linear: StoredLinear) -> None:

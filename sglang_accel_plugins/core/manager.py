@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
@@ -107,13 +107,19 @@ class Manager:
         return list(merged.values())
 
     def describe(
-        self, files: ModelFiles, without: Iterable[str] = ()
+        self, files: ModelFiles, named: Collection[str] = (), without: Iterable[str] = ()
     ) -> tuple[str, Checkpoint] | None:
-        """The first plugin that knows a checkpoint's format, and its description."""
-        for name in sorted(self.plugins.keys() - without):
+        """The first plugin that knows a checkpoint's format, and its description.
+
+        Those that are `named` come first, and those that would have to be named come last.
+        """
+        opt_in = None
+        for name in sorted(self.plugins.keys() - without, key=lambda own: (own not in named, own)):
             if checkpoint := self._ask_safely(name, "accel_checkpoint", files=files):
-                return name, checkpoint
-        return None
+                if name in named or not checkpoint.opt_in:
+                    return name, checkpoint
+                opt_in = opt_in or (name, checkpoint)
+        return opt_in
 
     def _ask_safely(self, name: str, hook: str, **arguments: Any) -> Any:
         """Call a hook. An `AccelError` reaches the user. Any other error disables the plugin."""

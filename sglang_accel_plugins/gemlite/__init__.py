@@ -12,6 +12,7 @@ from sglang_accel_plugins import (
     LeftAlone,
     LinearImplementation,
     LinearLayer,
+    ModelFiles,
     Option,
     Problem,
     Settings,
@@ -20,6 +21,8 @@ from sglang_accel_plugins import (
 from sglang_accel_plugins.core.requirements import device_problems, library_problems
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, parse
 from sglang_accel_plugins.quant import calibration, plugin, prefill
+from sglang_accel_plugins.quant.formats import fp8_source
+from sglang_accel_plugins.quant.formats.base import Tensors
 from sglang_accel_plugins.quant.scheme import Scheme
 
 # As in the `gemlite` extra. We rely on the signatures of its kernels.
@@ -45,6 +48,11 @@ def accel_wanted(settings: Settings) -> bool:
 
 
 @hookimpl
+def accel_source(settings: Settings, files: ModelFiles) -> Checkpoint | None:
+    return plugin.source(_scheme(settings), files)
+
+
+@hookimpl
 def accel_problems(device: str) -> Iterable[Problem]:
     yield from library_problems(plugin.TO_QUANTIZE | (_TO_MULTIPLY if device == "cuda" else {}))
     yield from device_problems(device, (8, 0), "an A100, an RTX 30")
@@ -52,7 +60,8 @@ def accel_problems(device: str) -> Iterable[Problem]:
 
 @hookimpl
 def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
-    return [] if checkpoint else prefill.variants(f"--torchao-config {DEFAULT}", device)
+    applies = checkpoint is None or fp8_source.is_source(checkpoint)
+    return prefill.variants(f"--torchao-config {DEFAULT}", device) if applies else []
 
 
 @hookimpl
@@ -64,6 +73,12 @@ def accel_check(settings: Settings, engine: EngineInfo) -> None:
 @hookimpl
 def accel_calibration(settings: Settings) -> CalibrationText | None:
     return calibration.text(settings, _scheme(settings))
+
+
+@hookimpl
+def accel_weights(settings: Settings, engine: EngineInfo, tensors: Tensors) -> Iterable[Any]:
+    assert settings.source is not None
+    return plugin.read_source(settings.source, engine, tensors)
 
 
 @hookimpl

@@ -94,14 +94,14 @@ def _check(plugin: manager.Plugin, server_args: Any) -> None:
     resolved = seams.RESOLVED_ARGS.get()(server_args)
     stored = settings.checkpoint if plugin.implements("accel_stored_linear") else None
     if stored or plugin.implements("accel_linear") or plugin.implements("accel_experts"):
-        needs_files = stored and not detection.builds_as_fp8(stored)
+        needs_files = settings.source or (stored and not detection.builds_as_fp8(stored))
         formats = _ENCODED_FORMATS if needs_files else _LOAD_FORMATS
         _check_weights_reach(plugin.name, resolved, formats)
     if plugin.implements("accel_overlap"):
         modes.check(plugin.name, resolved)
-    if stored and (resolved.enable_lora or resolved.lora_paths):
+    if detection.builds_as_fp8(stored) and (resolved.enable_lora or resolved.lora_paths):
         raise AccelError(
-            f"The {plugin.name} plugin does not serve LoRA adapters on a quantized checkpoint."
+            f"The {plugin.name} plugin does not serve LoRA adapters on an FP8 checkpoint."
         )
     plan.make(plugin, server_args, engine)
 

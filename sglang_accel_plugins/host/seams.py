@@ -166,6 +166,7 @@ COMBINE_INPUT = Seam("layers.moe.token_dispatcher:StandardCombineInput")
 ALL_TO_ALL = Seam("layers.moe.utils:get_moe_a2a_backend")
 MOE_RUNNER = Seam("layers.moe.utils:get_moe_runner_backend")
 LORA_CONFIG = Seam("lora.lora_config:LoRAConfig")
+SHARED_EXPERTS = Seam("model_loader.loader:resolve_shared_experts_config", ("model_class",))
 DEFAULT_LOADER = Seam("model_loader.loader:DefaultModelLoader")
 
 # Calibrating.

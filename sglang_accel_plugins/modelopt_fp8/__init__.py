@@ -30,6 +30,11 @@ _FORMATS = plugin.Formats(modelopt.FORMAT)
 
 
 def _checkpoint(settings: Settings) -> Checkpoint:
+    if settings.source:
+        raise AccelError(
+            "This checkpoint is already quantized, and --torchao-config would quantize it again. "
+            "Drop that flag, or --plugin modelopt-fp8."
+        )
     if (checkpoint := _FORMATS.own(settings.checkpoint)) is None:
         raise AccelError(
             "The modelopt-fp8 plugin needs a ModelOpt FP8 checkpoint, and this model is not one. "

@@ -55,7 +55,7 @@ def call(
     tensors = [
         tensor
         for weight, bias, routing, *_ in (gate_up, down)
-        for tensor in (weight.words, weight.affine, weight.fp8_scales, bias, routing)
+        for tensor in (weight.words, weight.affine, weight.fp8_scales, weight.order, bias, routing)
     ]
     kind = (down.weight.bits, down.weight.kind, down.weight.in_fp8, all_experts, down.scale)
     out: torch.Tensor = torch.ops.sglang_accel.experts(
@@ -78,20 +78,21 @@ def _experts(
 ) -> torch.Tensor:
     activations = "fp8" if fp8_prefill and len(x) > MAX_16_BIT_TOKENS else "16-bit"
 
-    def projection(words: Any, affine: Any, fp8_scales: Any, bias: Any, routing: Any) -> Projection:
-        weight = PackedWeight(words, affine, bits, kind, False, activations, fp8_scales)
+    def projection(words: Any, affine: Any, *rest: Any) -> Projection:
+        fp8_scales, order, bias, routing = rest
+        weight = PackedWeight(words, affine, bits, kind, False, activations, fp8_scales, order)
         return Projection(weight, bias, None if routing is None else dense(routing))
 
-    gate_up = projection(*tensors[:5])._replace(activation=ExpertActivation(*activation))
-    down = projection(*tensors[5:])._replace(scale=scale)
-    if (x.shape[1], x.dtype) != (gate_up.weight.k, down.weight.affine.dtype):
+    gate_up = projection(*tensors[:6])._replace(activation=ExpertActivation(*activation))
+    down = projection(*tensors[6:])._replace(scale=scale)
+    if (x.shape[1], x.dtype) != (down.weight.n, down.weight.affine.dtype):
         raise ValueError(
-            f"Experts with {gate_up.weight.k} inputs of {down.weight.affine.dtype} got "
+            f"Experts with {down.weight.n} inputs of {down.weight.affine.dtype} got "
             f"{x.shape[1]} of {x.dtype}."
         )
     if not len(x):
         return torch.empty_like(x)
-    if ids.numel() * round_up(max(down.weight.n, down.weight.k), BLOCK_K.value) > _MAX_ELEMENTS:
+    if ids.numel() * round_up(max(gate_up.weight.k, down.weight.k), BLOCK_K.value) > _MAX_ELEMENTS:
         halves = (slice(len(x) // 2), slice(len(x) // 2, None))
         rest: Any = (counters, bits, kind, fp8_prefill, all_experts, scale, *activation)
         return torch.cat([_experts(x[own], ids[own], _rows(tensors, own), *rest) for own in halves])
@@ -101,7 +102,7 @@ def _experts(
 
 def _rows(tensors: list[Any], tokens: slice) -> list[Any]:
     """Of the routing weights, which are the last tensor of each projection."""
-    return [t[tokens] if t is not None and at % 5 == 4 else t for at, t in enumerate(tensors)]
+    return [t[tokens] if t is not None and at % 6 == 5 else t for at, t in enumerate(tensors)]
 
 
 register(

@@ -11,6 +11,7 @@ import torch
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.norm_act.fp8_tokens import CARRIER
+from sglang_accel_plugins.kernels.wna16.gather import gather
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.ops.registry import register
@@ -67,21 +68,26 @@ def _gemm(
     gated: bool,
     fp8_prefill: bool,
     fp8_scales: torch.Tensor | None,
+    order: torch.Tensor | None,
     bias: torch.Tensor | None,
     counters: torch.Tensor,
 ) -> torch.Tensor:
     activations = "fp8" if fp8_prefill and len(x) > MAX_16_BIT_TOKENS else "16-bit"
     weight = PackedWeight(words, affine, bits, kind, gated, activations, fp8_scales)
     carried = x.dtype == CARRIER and fp8_prefill
-    if x.shape[1] != weight.k or not (carried or x.dtype == affine.dtype):
+    if (order is None and x.shape[1] != weight.k) or not (carried or x.dtype == affine.dtype):
         raise ValueError(
             f"A layer with {weight.k} inputs of {affine.dtype} got {x.shape[1]} of {x.dtype}."
         )
     if not len(x):
         return _gemm_like(x, words, affine, bits, kind, gated, fp8_prefill)
     x = dense(x)
-    if carried != weight.in_fp8:
-        x = x.view(affine.dtype) if carried else launch.quantize_carried(x)
+    if carried and not weight.in_fp8:
+        x = x.view(affine.dtype)
+    if order is not None:
+        x = gather(x, order)
+    if weight.in_fp8 and not carried:
+        x = launch.quantize_carried(x)
     bias = None if bias is None else dense(bias.to(affine.dtype))
     out = pick(PLANS[Shape.of(weight)], len(x))(x, weight, bias, counters)
     return out.view(CARRIER) if gated and fp8_prefill else out
@@ -96,7 +102,7 @@ def _gemm_like(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 register(
     "wna16_gemm",
     "(Tensor x, Tensor words, Tensor affine, int bits, str kind, bool gated, bool fp8_prefill, "
-    "Tensor? fp8_scales, Tensor? bias, Tensor counters) -> Tensor",
+    "Tensor? fp8_scales, Tensor? order, Tensor? bias, Tensor counters) -> Tensor",
     _gemm,
     _gemm_like,
 )

@@ -28,8 +28,11 @@ class Wna16Tuner(Tuner[Wna16Kernel]):
 
     def __init__(self, weight: PackedWeight, on_hopper: bool, with_gemlite: bool = False) -> None:
         shape, dtype = Shape.of(weight), str(weight.affine.dtype).removeprefix("torch.")
-        # Centered codes change only a constant in a kernel, so they share the shipped plans.
-        in_tables = shape._replace(kind="plain") if shape.kind == "centered" else shape
+        # All integer codes take about the same work, and so do groups of 64 and 128.
+        in_tables = shape._replace(
+            kind="fp8" if shape.kind == "fp8" else "plain",
+            group=64 if shape.group == 128 else shape.group,
+        )
         offered = candidates(weight, on_hopper, with_gemlite)
         super().__init__(str(shape), f"{shape}-{dtype}", str(in_tables), offered)
         self.min_m = MAX_16_BIT_TOKENS + 1 if weight.in_fp8 else 1

@@ -13,7 +13,7 @@ CODE_TYPES = {"uint": torch.uint8, "int": torch.int8, "fp8": torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """weight[n, k] = codes[n, k] * scales[n, k // group] + offsets[n, k // group]"""
+    """weight = (code - zero) * scale + offset, where column k is in group k // `group`."""
 
     codes: torch.Tensor
     """[N, K], one in each byte."""
@@ -22,6 +22,12 @@ class QuantizedMatrix:
     offsets: torch.Tensor | None = None
     input_scale: float | None = None
     """For static activations. An update may leave it out."""
+    zeros: torch.Tensor | None = None
+    """Whole zero points in uint8. A matrix has either these or offsets."""
+    g_idx: torch.Tensor | None = None
+    """[K]: for act-order, the group that each column is in instead."""
+    order: torch.Tensor | None = None
+    """[K]: for a part that `act_order.cut` has sorted, the input that each column meets."""
 
     @classmethod
     def per_row(cls, codes: torch.Tensor, scales: torch.Tensor) -> "QuantizedMatrix":
@@ -34,7 +40,12 @@ class QuantizedMatrix:
     def dequantize(self) -> torch.Tensor:
         """In fp32."""
         k, groups = self.codes.shape[1], self.scales.shape[1]
+        if self.g_idx is not None:
+            assert self.zeros is not None
+            return (self.codes.float() - self.zeros[:, self.g_idx]) * self.scales[:, self.g_idx]
         values = pad_last(self.codes.float(), groups * self.group).reshape(-1, groups, self.group)
+        if self.zeros is not None:
+            values -= self.zeros[..., None]
         values *= self.scales[..., None]
         if self.offsets is not None:
             values += self.offsets[..., None]
@@ -58,6 +69,7 @@ class QuantizedMatrix:
             scales=self.scales[taken][:, groups].to(device),
             group=group,
             offsets=None if self.offsets is None else self.offsets[taken][:, groups].to(device),
+            zeros=None if self.zeros is None else self.zeros[taken][:, groups].to(device),
         )
 
     def checked(self, name: str) -> "QuantizedMatrix":

@@ -4,8 +4,7 @@ Every engine imports this module, so whatever needs torch is imported inside a f
 """
 
 import functools
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from sglang_accel_plugins import (
@@ -26,6 +25,7 @@ from sglang_accel_plugins.core.requirements import (
     check_16_bits,
 )
 from sglang_accel_plugins.quant import calibration, prefill
+from sglang_accel_plugins.quant.formats import fp8_source
 from sglang_accel_plugins.quant.formats.base import Format, SavedWeight, Tensors, Weights
 from sglang_accel_plugins.quant.scheme import Scheme
 
@@ -33,6 +33,8 @@ TO_QUANTIZE = {"torchao": ">=0.18,<0.19"}
 """As in the extras. We use torchao's private HQQ solver."""
 TO_MULTIPLY = {"triton": ">=3.6"}
 _MIN_INPUTS = 32
+_AGAIN = 4
+"""The bits to which FP8 is quantized again. At 8, that would only add error."""
 
 
 class Formats:
@@ -63,17 +65,18 @@ class Formats:
     def new_experts(
         self, settings: Settings, layer: ExpertsLayer
     ) -> ExpertsImplementation | LeftAlone:
-        from sglang_accel_plugins.quant.layers.experts import Wna16Experts
+        from sglang_accel_plugins.quant.layers.checkpoint_experts import CheckpointExperts, widest
 
         assert settings.checkpoint is not None
         scheme_for = self._by_method[settings.checkpoint.method].scheme_for
         schemes = {each.scheme for each in layer.stored or () if isinstance(each, SavedWeight)}
-        scheme, *others = schemes or [scheme_for(settings.checkpoint, f"{layer.name}.0.down_proj")]
-        if scheme is None or others:
+        by_name = f"{layer.name}.0.down_proj"
+        scheme = widest(schemes) if schemes else scheme_for(settings.checkpoint, by_name)
+        if scheme is None:
             return LeftAlone("MoE experts stay 16-bit unless they all have one scheme")
         if scheme.group and layer.intermediate % _MIN_INPUTS:
             return LeftAlone("MoE experts stay 16-bit where a rank's part ends inside a group")
-        return Wna16Experts(replace(layer, stored=()), scheme, prefill.in_fp8(settings))
+        return CheckpointExperts(layer, scheme, prefill.in_fp8(settings))
 
 
 def check(plugin: str, settings: Settings, engine: EngineInfo, schemes: Collection[Scheme]) -> None:
@@ -90,10 +93,23 @@ def check_unquantized(plugin: str, scheme: Scheme, engine: EngineInfo) -> None:
     """For quantizing on load."""
     if engine.quantization:
         raise AccelError(
-            f"{scheme} needs 16-bit weights, but this model is already quantized "
+            f"{scheme} needs 16-bit weights{' or FP8 ones' * (scheme.bits == _AGAIN)}, but this "
+            "model is already quantized "
             f"({engine.quantization}). Use the 16-bit checkpoint without --quantization, "
             f"or serve this one with --no-plugin {plugin}."
         )
+
+
+def source(scheme: Scheme, files: ModelFiles) -> Checkpoint | None:
+    return fp8_source.describe(files) if scheme.bits == _AGAIN else None
+
+
+def read_source(source: Checkpoint, engine: EngineInfo, tensors: Tensors) -> Iterable[Any]:
+    import torch
+
+    # With its index, since a loader's threads do not know the rank's GPU.
+    device = torch.empty(0, device=engine.device).device
+    return fp8_source.read(source, tensors, engine.dtype, device)
 
 
 def on_load(

@@ -1,4 +1,4 @@
-"""`--torchao-prefill`, which the gemlite and torchao plugins share."""
+"""`--torchao-prefill`, which the gemlite, torchao and wna16 plugins share."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ MAX_BITS = 4
 OPTION = Option(
     "torchao_prefill",
     f"fp8 multiplies more than {MAX_16_BIT_TOKENS} tokens at a time in FP8, which is faster and a "
-    f"little less exact. It is for a --torchao-config or a torchao checkpoint of at most "
+    f"little less exact. It is for a --torchao-config or a checkpoint of at most "
     f"{MAX_BITS} bits.",
     for_checkpoints=True,
     any_case=True,

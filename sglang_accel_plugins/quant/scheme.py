@@ -21,6 +21,16 @@ class Scheme:
     """What quantizes a 16-bit weight. With None, only a checkpoint can supply the codes."""
     packing: int = 32
     """The bits of a word, for weight-only layers."""
+    zero_points: bool = False
+    """Whether each group has a whole zero point, in place of an offset."""
+    act_order: bool = False
+    """Whether a group's inputs are scattered."""
+
+    @classmethod
+    def wna16(cls, bits: int, group: int | None, act_order: bool = False) -> "Scheme":
+        """As GPTQ and AWQ have it. A symmetric one has its zero points in the middle."""
+        name = f"W{bits}A16" + f"-{group}" * bool(group) + "-act-order" * act_order
+        return cls(name, "uint", bits, group, zero_points=True, act_order=act_order)
 
     @property
     def per_tensor(self) -> bool:

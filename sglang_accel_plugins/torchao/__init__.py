@@ -28,7 +28,7 @@ from sglang_accel_plugins.core.requirements import (
 )
 from sglang_accel_plugins.quant import calibration, plugin, prefill
 from sglang_accel_plugins.quant.formats import torchao
-from sglang_accel_plugins.quant.formats.base import Tensors, Weights
+from sglang_accel_plugins.quant.formats.base import Tensors
 from sglang_accel_plugins.quant.formats.torchao.config import schemes_of
 from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -65,6 +65,12 @@ def accel_checkpoint(files: ModelFiles) -> Checkpoint | None:
 def accel_wanted(settings: Settings) -> bool:
     named = str(settings.get("torchao_config", "")).startswith(("int4wo", "int8", "fp8"))
     return named or _FORMATS.own(settings.checkpoint) is not None
+
+
+@hookimpl
+def accel_source(settings: Settings, files: ModelFiles) -> Checkpoint | None:
+    scheme = SCHEMES.get(settings.get("torchao_config"))
+    return plugin.source(scheme, files) if scheme else None
 
 
 @hookimpl
@@ -123,7 +129,11 @@ def accel_linear(
 
 
 @hookimpl
-def accel_weights(settings: Settings, files: Sequence[str], tensors: Tensors) -> Weights:
+def accel_weights(
+    settings: Settings, engine: EngineInfo, files: Sequence[str], tensors: Tensors
+) -> Iterable[Any]:
+    if settings.source:
+        return plugin.read_source(settings.source, engine, tensors)
     return _FORMATS.read(settings, files, tensors)
 
 

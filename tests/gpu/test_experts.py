@@ -69,7 +69,7 @@ def calls(layer, tokens):
 
 def assert_right(own, call, out):
     in_fp8 = own.fp8_prefill and len(out) > 128
-    x = torch.nn.functional.pad(call.x, (0, own.gate_up.k - own.layer.hidden))
+    x = torch.nn.functional.pad(call.x, (0, own.down.n - own.layer.hidden))
     right = moe_reference.experts(x, call.ids, *own.projections(call, in_fp8)).float()
     errors, sizes = (out - right[:, : own.layer.hidden]).norm(dim=1), right.norm(dim=1)
     assert errors.norm() <= experts_warm_up.TOLERANCES[in_fp8] * sizes.norm(), len(out)

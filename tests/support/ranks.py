@@ -23,7 +23,7 @@ KINDS = ("plain", "biased", "fp8")
 def run(work, ranks, *arguments, device="cpu", backend="gloo"):
     """Each rank's result of `work(device, *arguments)`. With too few GPUs, they share the first."""
     context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-    context.set_forkserver_preload(["torch.distributed"])
+    context.set_forkserver_preload(["pytest", __name__])
     with tempfile.TemporaryDirectory() as folder, context.Pool(ranks) as pool:
         one = functools.partial(_rank, work, arguments, ranks, device, backend, folder)
         return pool.map_async(one, range(ranks), chunksize=1).get(300)

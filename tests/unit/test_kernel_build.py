@@ -23,6 +23,7 @@ from sglang_accel_plugins.kernels.wna16.hopper_kernel import hopper_kernel
 from sglang_accel_plugins.kernels.wna16.mma_kernel import mma_kernel
 from sglang_accel_plugins.ops import experts
 from sglang_accel_plugins.quant.layers.experts import Wna16Experts
+from sglang_accel_plugins.quant.scheme import Scheme
 
 TILE = {"GROUP": 64, "BLOCK_M": 8, "BLOCK_N": 128, "BLOCK_K": 128, "STAGES": 4}
 
@@ -50,6 +51,7 @@ def build(source, kernel, capability, dtype, word, bits, kind, **types):
         ("bf16", "u8", 8, "plain"),
         ("bf16", "i16", 4, "plain"),
         ("bf16", "i32", 8, "fp8"),
+        ("bf16", "i32", 8, "zero"),
     ],
 )
 def test_kernels_compile(capability, weights):
@@ -120,7 +122,8 @@ def test_kernels_for_dynamic_inputs_compile(capability, codes):
 
 
 @pytest.mark.parametrize(
-    ("bits", "kind", "x_bits"), [(4, "centered", 16), (8, "fp8", 16), (4, "plain", 8)]
+    ("bits", "kind", "x_bits"),
+    [(4, "centered", 16), (8, "fp8", 16), (4, "plain", 8), (4, "zero", 16), (4, "zero", 8)],
 )
 @pytest.mark.parametrize("lower", [0, 64])
 def test_hopper_kernel_compiles_without_a_wait_after_each_wgmma(bits, kind, x_bits, lower):
@@ -171,7 +174,8 @@ def test_kernels_for_experts_compile(capability, activations, tokens, instructio
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     place = (torch.bfloat16, torch.device("cpu"))
-    layer = Wna16Experts(ExpertsLayer("", 8, 8, 2, 512, 256, *place), parse(DEFAULT), True)
+    scheme = Scheme.wna16(4, 64, act_order=True) if tokens == 200 else parse(DEFAULT)
+    layer = Wna16Experts(ExpertsLayer("", 8, 8, 2, 512, 256, *place), scheme, True)
     ids = torch.zeros(tokens, 2, dtype=torch.int32)
     x = torch.zeros(tokens, 512, dtype=torch.bfloat16)
     gate_up, down = layer.projections(Routed(x, ids, ids), activations == "fp8")

@@ -34,7 +34,7 @@ def plan(
             raise
         owner, checkpoint = None, Checkpoint("", None)  # SGLang reads more, such as GGUF files.
     all_off = ["--no-plugin", ",".join(manager.installed().names)]
-    owner_off = ["--no-plugin", owner] if owner else []
+    owner_off = ["--no-plugin", owner] if owner and not checkpoint.opt_in else []
     # The shared flags may turn a plugin on too, and stock's command has to undo that.
     ours = tuple(map(flag_of, manager.installed().keywords))
     undo = all_off if known.config or any(flag.startswith(ours) for flag in shared) else None

@@ -13,6 +13,7 @@ from sglang_accel_plugins.settings import flag_of
 # These move experts' weights, or wrap the method that computes with them.
 _NEED_HOST_EXPERTS = ("enable_eplb", "elastic_ep_backend", "enable_paged_experts", "kt_weight_path")
 _READ_BY_MODEL = ("Beam", "Ergo", "Inkling", "KimiK3")
+LORA = "LoRA on them"
 _MLP_TARGETS = re.compile(r"all|gate|up_|down_|w[123]|expert|fc")
 
 
@@ -27,7 +28,7 @@ def obstacle(module: Any, has_bias: bool, loads_all_at_once: bool) -> str | None
         f"--moe-a2a-backend {all_to_all.value}": not all_to_all.is_none(),
         **{flag_of(flag): getattr(resolved, flag) for flag in _NEED_HOST_EXPERTS},
         "--dwdp-size": resolved.dwdp_size > 1,
-        "LoRA on them": _has_lora(resolved),
+        LORA: _has_lora(resolved),
         f"SGLang's code for {architecture}": architecture.startswith(_READ_BY_MODEL)
         or type(module) is not seams.EXPERTS.get()
         or config.no_combine

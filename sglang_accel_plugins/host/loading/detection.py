@@ -4,11 +4,13 @@ The launcher's answer joins the settings, so that every rank acts on the same on
 """
 
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from sglang_accel_plugins.checkpoint import Checkpoint, ModelFiles, is_downloaded
@@ -20,16 +22,26 @@ from sglang_accel_plugins.settings import Settings
 logger = logging.getLogger(__name__)
 
 _HOSTS_NAME, _MODELOPT_FILE = "modelopt_fp8", "hf_quant_config.json"
+_KEYS = ("quantization_config", "compression_config")
 _server_args: ContextVar[Any] = ContextVar("server_args", default=None)
 
 
 def install() -> None:
     seams.NEW_MODEL_CONFIG.wrap(_new_model_config)
     seams.READ_QUANTIZATION.wrap(_read_quantization)
+    seams.SHARED_EXPERTS.wrap(_shared_experts)
 
 
 def served_checkpoint(model_config: Any) -> Checkpoint | None:
     return getattr(model_config, "_accel_checkpoint", None)
+
+
+def _is_ours(model_config: Any) -> bool:
+    return bool(served_checkpoint(model_config) or getattr(model_config, "_accel_is_source", False))
+
+
+def _configs(model_config: Any) -> tuple[Any, Any]:
+    return model_config.hf_config, model_config.hf_text_config
 
 
 def builds_as_fp8(checkpoint: Checkpoint | None) -> bool:
@@ -52,20 +64,31 @@ def _new_model_config(
 
 def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any:
     server_args, hosts_reading = _server_args.get(), functools.cache(lambda: original(model_config))
-    is_new = not (model_config.is_draft_model or served_checkpoint(model_config))
+    is_new = not (model_config.is_draft_model or _is_ours(model_config))
     if server_args is not None and is_new:
         model_config._accel_checkpoint = _to_serve(server_args, model_config, hosts_reading)
-    if not (served := served_checkpoint(model_config)):
+        model_config._accel_is_source = flags.settings_of(server_args).source is not None
+    if not _is_ours(model_config):
         return hosts_reading()
-    if not builds_as_fp8(served):
+    if not builds_as_fp8(served_checkpoint(model_config)):
         model_config.quantization = None
-        for config in (model_config.hf_config, model_config.hf_text_config):
-            vars(config).pop("quantization_config", None)
+        for config, key in itertools.product(_configs(model_config), _KEYS):
+            vars(config).pop(key, None)
         return None
     # To the host, every variant is plain FP8: the one that it knows.
     if isinstance(block := getattr(model_config.hf_config, "quantization_config", None), dict):
         block["quant_method"] = _HOSTS_NAME
     return {"quant_method": _HOSTS_NAME}
+
+
+def _shared_experts(original: Callable[..., Any], model_class: Any, *rest: Any) -> Any:
+    """Checkpoints often keep shared experts in more bits, which a 16-bit model would not know."""
+    found = original(model_class, *rest)
+    served = served_checkpoint(seams.MODEL_CONFIG.get()(seams.CURRENT_ARGS.get()()))
+    if not (found.num_fused_shared_experts and served and not builds_as_fp8(served)):
+        return found
+    reason = "A plugin serves this checkpoint's experts."
+    return original(SimpleNamespace(shared_experts_fusion_disable_reason=lambda *_: reason), *rest)
 
 
 def _to_serve(
@@ -74,9 +97,9 @@ def _to_serve(
     settings = flags.settings_of(server_args)
     if not flags.are_checked(server_args):
         files = _files(model_config, hosts_reading)
-        settings = replace(
-            settings, checkpoint=_describe(settings, files, model_config.quantization)
-        )
+        source = None if model_config.quantization else _source(settings, files)
+        found = None if source else _describe(settings, files, model_config.quantization)
+        settings = replace(settings, checkpoint=found, source=source)
         flags.change_settings(server_args, settings)
     checkpoint = settings.checkpoint
     if checkpoint is None:
@@ -97,23 +120,30 @@ def _files(model_config: Any, hosts_reading: Callable[[], Any]) -> ModelFiles:
     config.json that names ModelOpt.
     """
     model, revision = model_config.model_path, model_config.revision
-    configs = (model_config.hf_config, model_config.hf_text_config)
-    blocks = [getattr(config, "quantization_config", None) for config in configs]
-    block = next(filter(None, blocks), None)
-    known: dict[str, Any] = {
-        "config.json": {"quantization_config": block if isinstance(block, dict) else None}
+    blocks = {
+        key: next(filter(None, (getattr(own, key, None) for own in _configs(model_config))), None)
+        for key in _KEYS
     }
-    if not (block or os.path.exists(model)):
+    known: dict[str, Any] = {
+        "config.json": {key: block for key, block in blocks.items() if isinstance(block, dict)}
+    }
+    if not (any(blocks.values()) or os.path.exists(model)):
         hosts_reading()  # Downloads ModelOpt's file, if there is one on the main branch.
         if not revision and not is_downloaded(model, _MODELOPT_FILE):
             known[_MODELOPT_FILE] = None
     return ModelFiles(model, revision, known)
 
 
+def _source(settings: Settings, files: ModelFiles) -> Checkpoint | None:
+    plugins = manager.installed().select(settings, early=True)
+    answers = (plugin.ask("accel_source", settings=settings, files=files) for plugin in plugins)
+    return next(filter(None, answers), None)
+
+
 def _describe(settings: Settings, files: ModelFiles, asked: str | None) -> Checkpoint | None:
     plugins = manager.installed()
     try:
-        found = plugins.describe(files, without=settings.no_plugins)
+        found = plugins.describe(files, settings.plugins, settings.no_plugins)
     except AccelError as error:
         named = [plugin for name, plugin in plugins.plugins.items() if name in settings.plugins]
         if any(plugin.implements("accel_checkpoint") for plugin in named):
@@ -125,6 +155,12 @@ def _describe(settings: Settings, files: ModelFiles, asked: str | None) -> Check
             logger.warning("This is no ModelOpt checkpoint, so it is left to SGLang's own code.")
         return None
     checkpoint, as_fp8 = found[1], builds_as_fp8(found[1])
+    if checkpoint.opt_in and found[0] not in settings.plugins:
+        return None
+    if checkpoint.opt_in and asked not in (None, checkpoint.method):
+        raise AccelError(
+            f"--quantization {asked} and --plugin {found[0]} do the same job. Drop one."
+        )
     fitting = (None, checkpoint.method, _HOSTS_NAME if as_fp8 else None)
     if not checkpoint.not_served and asked not in fitting:
         why_not, needs_plugin = f"--quantization asks for {asked}", checkpoint.needs_plugin

@@ -27,9 +27,9 @@ class EncodedTensor(torch.Tensor):
         tensor.encoded, tensor.on_decode = weight, on_decode
         return tensor
 
-    def _decode(self) -> torch.Tensor:
+    def _decode(self, device: torch.device | str = "cpu") -> torch.Tensor:
         self.on_decode()
-        return self.encoded.decode().to("cpu", self.dtype)
+        return self.encoded.decode().to(self.dtype).to(device)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -37,6 +37,11 @@ class EncodedTensor(torch.Tensor):
     ) -> Any:
         args, kwargs = tree_map_only(cls, cls._decode, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def values(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Decode it once, and spare what is decoded on a GPU the way back through the CPU."""
+    return tensor._decode(device) if isinstance(tensor, EncodedTensor) else tensor
 
 
 def carry(

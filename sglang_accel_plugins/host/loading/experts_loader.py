@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.expert_types import ExpertsImplementation, ExpertsLayer
 from sglang_accel_plugins.host.layers.experts_method import WEIGHTS
-from sglang_accel_plugins.host.loading.encoded import EncodedTensor
+from sglang_accel_plugins.host.loading.encoded import EncodedTensor, values
 from sglang_accel_plugins.host.loading.loader import ONE_AT_A_TIME, are_codes
 from sglang_accel_plugins.host.loading.origins import Origin, origin_of
 from sglang_accel_plugins.layer_types import StoredMatrix
@@ -141,6 +141,7 @@ class ExpertsLoader:
                 f"{name} came in 16 bits, but the other experts of {layer.name} are quantized. If "
                 "it is a shared expert, add --disable-shared-experts-fusion."
             )
+        loaded = values(loaded, layer.device)
         own = (loaded[:, part] if projection == "down" else loaded[part]).to(
             layer.device, layer.dtype
         )

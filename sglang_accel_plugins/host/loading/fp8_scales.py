@@ -12,7 +12,6 @@ import torch
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.host.layers.linear import parent_of
 from sglang_accel_plugins.host.loading.experts_loader import ExpertsLoader
-from sglang_accel_plugins.host.loading.kv_scales import KvScales, is_kv_scale
 from sglang_accel_plugins.host.loading.loader import WeightLoader
 from sglang_accel_plugins.host.loading.origins import Origin, origin_of
 from sglang_accel_plugins.host.loading.writes import Writes
@@ -29,13 +28,11 @@ class Fp8Scales:
         static: bool,
     ) -> None:
         self._model, self._loaders = model, loaders
-        self.of_kv_cache = KvScales(model)
         self._names = ("weight_scale", "input_scale") if static else ("weight_scale",)
         self._scales: dict[str, torch.Tensor] = {}
         self._codes: set[str] = set()
         self._held: set[str] = set()
         """The checkpoint's weights that are known to go to a plugin's layer."""
-        self._destinations: dict[str, str] = {}
         for module, loader in loaders.items():
             for name in _scale_places(module, loader, self._names):
                 nothing = torch.empty(0, dtype=torch.float32, device=loader.layer.device)
@@ -49,23 +46,21 @@ class Fp8Scales:
     def collect(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The model's loader still gets all but the KV cache's, for SGLang's own FP8 layers."""
+        """The model's loader still gets them too, for SGLang's own FP8 layers."""
         self._scales, self._codes = {}, set()
         for name, tensor in tensors:
             if name.endswith("_scale"):
                 self._scales[name] = tensor.to("cpu", copy=True)
             elif tensor.dtype == FP8:
                 self._codes.add(name)
-            if not is_kv_scale(name):
-                yield name, tensor
+            yield name, tensor
 
     def deliver(self, writes: Writes, whole: bool, trial: bool) -> None:
         scales, self._scales = self._scales, {}
-        placed, arrived = dict(writes.destinations), dict[str, torch.dtype | None]()
-        for loader in self._loaders.values():
-            placed |= dict.fromkeys(loader.arrived, f"{loader.layer.name}.weight")
-            arrived |= loader.arrived
-        for name in sorted(self._codes & placed.keys()) if whole or trial else ():
+        arrived = {n: own for loader in self._loaders.values() for n, own in loader.arrived.items()}
+        for name in (
+            sorted(self._codes & {*writes.destinations, *arrived}) if whole or trial else ()
+        ):
             if not {f"{name}_scale", f"{name}_weight_scale"} & scales.keys():
                 raise AccelError(
                     f"The checkpoint has no {name}_scale, which its FP8 weight needs. An update "
@@ -74,8 +69,6 @@ class Fp8Scales:
         self._check_held(arrived, scales, whole)
         for name, origin in () if trial else writes.joined.items():
             _share_scale(self._model.get_submodule(parent_of(name)), origin, scales)
-        self._destinations |= placed
-        self.of_kv_cache.take(scales, self._destinations, whole, trial)
 
     def _check_held(
         self, arrived: Mapping[str, torch.dtype | None], scales: Mapping[str, Any], whole: bool

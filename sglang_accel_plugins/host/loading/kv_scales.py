@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,10 +20,6 @@ _HEADROOM = (1 / 64, 2)
 """How far an update's scale may be from the one in use, before values lose digits or overflow."""
 
 Scales = dict[tuple[str, str], float]  # By the attention's name, and "k" or "v".
-
-
-def is_kv_scale(name: str) -> bool:
-    return name.rpartition(".")[2] in _KINDS
 
 
 class KvScales:
@@ -49,18 +45,26 @@ class KvScales:
             for name, layer in self._layers.items()
         }
         self._scales: Scales = {}
+        self._arrived: dict[str, torch.Tensor] = {}
+        self._destinations: dict[str, str] = {}
         self._applies: bool | None = None
         """None until the cache's type is known."""
 
-    def take(
-        self,
-        tensors: Mapping[str, torch.Tensor],
-        destinations: Mapping[str, str],
-        whole: bool,
-        trial: bool,
-    ) -> None:
+    def collect(
+        self, tensors: Iterable[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Keep the scales from the model's loader, which may drop them or fail on them."""
+        self._arrived = {}
+        for name, tensor in tensors:
+            if name.rpartition(".")[2] in _KINDS:
+                self._arrived[name] = tensor.to("cpu", copy=True)
+            else:
+                yield name, tensor
+
+    def deliver(self, destinations: Mapping[str, str], whole: bool, trial: bool) -> None:
         """`destinations` has the model's name for each of the checkpoint's weights that it took."""
-        scales = self._read(tensors, destinations)
+        self._destinations |= destinations
+        scales = self._read(self._arrived, self._destinations)
         # None at all is right: ModelOpt's plain cast to FP8 stores none, and means 1.
         for writer in self._writers.values() if whole and scales else ():
             for kind in "kv":
@@ -105,7 +109,7 @@ class KvScales:
             if len(writers := beneath[parent_of(parent_of(destination))]) == 1
         }
         scales = {}
-        for name in filter(is_kv_scale, tensors):
+        for name in tensors:
             if owner := beside.get(parent_of(name)) or beside.get(parent_of(parent_of(name))):
                 for kind in _KINDS[name.rpartition(".")[2]]:
                     scales[owner, kind] = _checked(name, tensors[name])

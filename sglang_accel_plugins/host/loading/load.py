@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.core.active_plugins import WITH_WEIGHTS, ActivePlugins
 from sglang_accel_plugins.core.report import Count, Report, add_shares, describe
@@ -23,6 +22,7 @@ from sglang_accel_plugins.host.loading.model_weights import ModelWeights
 from sglang_accel_plugins.host.overlap import decoder
 from sglang_accel_plugins.layer_types import LinearLayer
 from sglang_accel_plugins.overlap_types import ParallelModel
+from sglang_accel_plugins.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -44,16 +44,20 @@ class Load:
     under_way: "Load | None" = None
     finished: "Load | None" = None
 
-    def __init__(self, active: ActivePlugins, checkpoint: Checkpoint | None, runner: Any) -> None:
-        self.active, self._runner = active, runner
-        self._checkpoint = checkpoint if active.serves_checkpoint else None
+    def __init__(self, active: ActivePlugins, settings: Settings, runner: Any) -> None:
+        self.active, self._runner, self._source = active, runner, settings.source
+        self._checkpoint = settings.checkpoint if active.serves_checkpoint else None
         self._as_fp8 = detection.builds_as_fp8(self._checkpoint)
         self.is_encoded = self._checkpoint is not None and not self._as_fp8
         """Whether the checkpoint is quantized, though the host builds a 16-bit model."""
+        self.is_read = self.is_encoded or self._source is not None
+        """Whether its files pass through a plugin."""
         self.experts: ExpertsOffer | None = None
         """While the model is being built."""
         if self._checkpoint or active.replaces(*WITH_WEIGHTS):
-            self.experts = ExpertsOffer(active, runner, self.is_encoded)
+            self.experts = ExpertsOffer(
+                active, runner, self._checkpoint if self.is_encoded else None
+            )
         self.report: Report = {}
         self.memory: dict[str, Any] = {}
         self.weights: ModelWeights | None = None
@@ -105,6 +109,8 @@ class Load:
             self.overlapped.hand_over(self.active)
         self.memory = memory.measure(runner, self.active.holders)
         self.report = add_shares(self.active.report(), self.memory["weight_bytes"])
+        if self._source and (name := self.active.reads_checkpoint):
+            self.report[name]["source"] = self._source.method
         if self.active.holders:  # The host looks for this before it saves or sends weights.
             runner.model._weight_export_error = (
                 "A plugin holds this model's weights, so SGLang cannot save or send them. "
@@ -134,9 +140,11 @@ class Load:
         )
 
     def settle_kv_cache(self, dtype: torch.dtype) -> None:
-        if self.weights and self.weights.fp8 and (name := self.active.serves_checkpoint):
-            self.report[name]["kv_cache"] = str(dtype).removeprefix("torch.")
-            self.report[name]["kv_scales"] = Count(self.weights.fp8.of_kv_cache.fit_to(dtype))
+        if self.weights and self.weights.kv_scales and (name := self.active.reads_checkpoint):
+            in_use = self.weights.kv_scales.fit_to(dtype)
+            if in_use or self._as_fp8:
+                self.report[name]["kv_cache"] = str(dtype).removeprefix("torch.")
+                self.report[name]["kv_scales"] = Count(in_use)
 
     def calibrate_and_report(self) -> None:
         if calibration := self.calibration:
@@ -159,7 +167,7 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     for plugin in plugins:
         plugin.check(settings, engine)  # Again, for this rank's own GPU.
     active = ActivePlugins(plugins, settings, engine)
-    load = Load.under_way = Load(active, settings.checkpoint, runner)
+    load = Load.under_way = Load(active, settings, runner)
     if load.active.replaces(ParallelModel):
         decoder.prepare()
     try:
@@ -227,7 +235,7 @@ def _read_weights(
     tensors = original(loader, source, *rest, **keywords)  # It reads nothing until it is iterated.
     load = Load.under_way or Load.finished
     is_draft = getattr(source.model_config, "is_draft_model", False)
-    if load and load.weights and load.is_encoded and not is_draft:
+    if load and load.weights and load.is_read and not is_draft:
         return load.weights.read(loader._accel_files, tensors)
     return tensors
 

@@ -24,7 +24,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sglang_accel_plugins.errors import AccelError
-from sglang_accel_plugins.host.loading.encoded import EncodedTensor
+from sglang_accel_plugins.host.loading.encoded import EncodedTensor, values
 from sglang_accel_plugins.host.loading.origins import Origin, origin_of
 from sglang_accel_plugins.layer_types import LinearLayer, StoredLinear, StoredMatrix
 from sglang_accel_plugins.utils.dummy import randomize
@@ -125,7 +125,7 @@ class WeightLoader:
         with ONE_AT_A_TIME, _disable_current_modes():  # `Writes` need not watch this.
             origin, was_whole = origin_of(loaded), self.is_whole()
             if not (origin and self._take_encoded(origin, loaded, write)):
-                self._take_plain(origin, loaded, write)
+                self._take_plain(origin, values(loaded, self.layer.device), write)
             names = list(origin.stored if origin else ())
             is_mixed = len(names) > 1 and not are_codes(loaded)
             self.arrived |= dict.fromkeys(names, None if is_mixed else loaded.dtype)

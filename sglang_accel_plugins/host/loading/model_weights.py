@@ -17,6 +17,7 @@ from sglang_accel_plugins.host.loading.completeness import Completeness
 from sglang_accel_plugins.host.loading.detection import builds_as_fp8
 from sglang_accel_plugins.host.loading.fp8_scales import Fp8Scales
 from sglang_accel_plugins.host.loading.held_layers import HeldLayers
+from sglang_accel_plugins.host.loading.kv_scales import KvScales
 from sglang_accel_plugins.host.loading.writes import Writes
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
@@ -34,6 +35,8 @@ class ModelWeights:
         self.layers = HeldLayers(model, active, as_fp8 := builds_as_fp8(checkpoint))
         static = checkpoint is not None and checkpoint.algorithm == "FP8"
         self.fp8 = Fp8Scales(model, self.layers.loaders, static) if as_fp8 else None
+        has_scales = as_fp8 or (checkpoint.kv_cache if checkpoint else active.reads_checkpoint)
+        self.kv_scales = KvScales(model) if has_scales else None
         self._completeness = Completeness(model, model_config)
         self._mtp_layers = getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0) or 0
         self._shapes: dict[str, torch.Size] = {}
@@ -61,6 +64,7 @@ class ModelWeights:
         # Some loaders end by deleting a layer, and then fail on its tensors or at that last step.
         kept = {name for name, _ in (*self._model.named_parameters(), *self._model.named_buffers())}
         gone = {stored for stored, own in self._destinations.items() if own not in kept}
+        tensors = self.kv_scales.collect(tensors) if self.kv_scales else tensors
         usable = ((name, tensor) for name, tensor in tensors if name not in gone)
         for loader in loaders:
             loader.expect_again()
@@ -77,6 +81,8 @@ class ModelWeights:
 
     def _load(self, load: Callable[[Tensors], Any], tensors: Tensors, trial: bool) -> Any:
         writes, whole = Writes(self._model, trial), self.expects_whole
+        if self.kv_scales:
+            tensors = self.kv_scales.collect(tensors)
         if self.fp8:  # It needs no files, and so may come from memory or through any loader.
             tensors = self.fp8.collect(self.read((), tensors))
         with contextlib.ExitStack() as stack:
@@ -90,6 +96,10 @@ class ModelWeights:
                 self._destinations = writes.destinations
         if self.fp8:
             self.fp8.deliver(writes, whole, trial)
+        if self.kv_scales:
+            loaders = self.layers.loaders.values()
+            held = {name: f"{own.layer.name}.weight" for own in loaders for name in own.arrived}
+            self.kv_scales.deliver(writes.destinations | held, whole, trial)
         return result
 
     def _watch(

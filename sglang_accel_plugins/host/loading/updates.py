@@ -9,8 +9,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from sglang_accel_plugins.checkpoint import ModelFiles
+from sglang_accel_plugins.core import manager
 from sglang_accel_plugins.errors import AccelError, explain
-from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.host import flags, seams
 from sglang_accel_plugins.host.loading.load import Load
 from sglang_accel_plugins.host.loading.model_weights import ModelWeights, Tensors
 
@@ -52,13 +54,25 @@ def _update_from_disk(
         _from_disk.set(None)
 
 
-def _read_weights(original: Callable[..., Tensors], *arguments: Any, **keywords: Any) -> Tensors:
-    tensors = original(*arguments, **keywords)
+def _read_weights(
+    original: Callable[..., Tensors], loader: Any, source: Any, *rest: Any, **keywords: Any
+) -> Tensors:
+    tensors = original(loader, source, *rest, **keywords)
     if (weights := _from_disk.get()) is None:
         return tensors
     _from_disk.set(None)
+    _agree(functools.partial(_check_config, source.model_or_path, source.revision))
     _agree(functools.partial(weights.try_update, tensors))
-    return original(*arguments, **keywords)
+    return original(loader, source, *rest, **keywords)
+
+
+def _check_config(model: str, revision: str | None) -> None:
+    """The same tensors can mean other weights, as GPTQ's two kinds of zero points do."""
+    settings = flags.settings_of(seams.CURRENT_ARGS.get()())
+    if (served := settings.checkpoint) and served.details is not None:
+        found = manager.installed().describe(ModelFiles(model, revision), settings.plugins)
+        if found is None or found[1].details != served.details:
+            raise AccelError(f"The quantization_config of {model} is not the served model's.")
 
 
 def _update_from_tensors(

@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 
 from sglang_accel_plugins.kernels.norm_act.kernels import scale_by_token
 from sglang_accel_plugins.kernels.pdl import pdl_begin
-from sglang_accel_plugins.kernels.wna16.device_common import halves
-from sglang_accel_plugins.kernels.wna16.hopper_operands import without
+from sglang_accel_plugins.kernels.wna16.codes import halves
+from sglang_accel_plugins.kernels.wna16.hopper_operands import scaling, without
 
 BLOCK_K = tl.constexpr(128)
 
@@ -53,18 +53,18 @@ def inverses_layout(columns: int, warps: int) -> gl.SliceLayout:
 
 
 @gluon.constexpr_function
-def _rounding(middle: int) -> str:
+def _rounding(kind: str) -> str:
     """PTX from the word $2 to eight FP8 weights. The halves of $10 are their scale and offset.
 
     With these exponents, fp16 reads 1,024 plus a byte's low code, or 64 plus its high one.
     """
-    nibbles = ((0x000F, 0x6400, middle), (0x00F0, 0x5400, 16 * middle))
+    nibbles = ((0x000F, 0x6400, 0x08), (0x00F0, 0x5400, 0x80))
     pairs = "".join(
         f"lop3.b32 a, {word}, {mask * 0x10001}, {exponent * 0x10001}, 0xEA;"
-        f"mov.b32 base, {(exponent + zero) * 0x10001}; sub.f16x2 a, a, base;"
-        f"fma.rn.f16x2 a, a, scale, offset; cvt.rn.satfinite.e4m3x2.f16x2 p{2 * byte + high}, a;"
+        + scaling(kind, exponent * 0x10001, middle * 0x10001, "scale", "offset")
+        + f"cvt.rn.satfinite.e4m3x2.f16x2 p{2 * byte + high}, a;"
         for byte, word in enumerate(("$2", "next"))
-        for high, (mask, exponent, zero) in enumerate(nibbles)
+        for high, (mask, exponent, middle) in enumerate(nibbles)
     )
     return (
         "{ .reg .b32 a, base, next, scale, offset; .reg .b16 s, o, p<4>;"
@@ -93,12 +93,13 @@ def fp8_operand(
     by_group: gl.constexpr = gl.SliceLayout(1, words.type.layout)
     inverses = gl.convert_layout(inverses, gl.SliceLayout(0, by_group), assert_trivial=True)
     scale, offset = halves(affine_tile.load(by_group), dtype)
-    scaled = [scale.to(gl.float32) * inverses[None, :], offset.to(gl.float32) * inverses[None, :]]
+    of_offset = 1.0 if KIND == "zero" else inverses[None, :]
+    scaled = [scale.to(gl.float32) * inverses[None, :], offset.to(gl.float32) * of_offset]
     to_fp16: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
     affine = gl.inline_asm_elementwise(to_fp16, "=r,f,f", scaled, gl.int32, True, 1)
     affine, _ = gl.broadcast(affine[:, None, :], words)
     sources = [_for_each_code(words, layout), _for_each_code(affine, layout)]
-    rounding: gl.constexpr = _rounding(8 if KIND == "centered" else 0)
+    rounding: gl.constexpr = _rounding(KIND)
     constraints: gl.constexpr = "=r,=r" + ",r" * 16
     weights = gl.inline_asm_elementwise(rounding, constraints, sources, gl.float8e4nv, True, 8)
 

@@ -15,6 +15,7 @@ from sglang_accel_plugins.kernels.moe.tiles import Tile
 from sglang_accel_plugins.kernels.norm_act.launch import whole_rows
 from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.pdl import pdl_options
+from sglang_accel_plugins.kernels.wna16.gather import gather
 
 _ENOUGH_PROGRAMS, _MIN_SPLIT = 256, 1024
 
@@ -43,7 +44,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, projection: Projection, top_k: int, split_k: int) -> "Shape":
         weight, bias, _, scale, activation = projection
-        sizes = (len(weight.words), top_k, top_k if activation else 1, weight.n)
+        slots_in_row = top_k if activation and weight.order is None else 1
+        sizes = (len(weight.words), top_k, slots_in_row, weight.n)
         k = weight.k // split_k
         codes = (weight.bits, weight.kind, weight.kernel_group, k // weight.group)
         rest: Any = (0 if bias is None else bias.shape[1], scale, *(activation or ()))
@@ -105,6 +107,8 @@ def project(
     """Gate and up give a row for each slot. Down gives the sum of those for each token."""
     weight, (tokens, top_k) = projection.weight, groups.ids.shape
     split_k = 1 if groups.slots is not None else _split_k(projection, top_k, tile)
+    if weight.order is not None:
+        x = gather(x, weight.order, groups.ids)
     by_slot = x.new_empty((tokens * top_k * split_k, projection.result_n))
     total = None if projection.activation else x.new_empty((tokens, weight.n))
     grouped_kernel[-(-weight.n // (tile.span * tile.block_n)), len(groups.experts) * split_k](

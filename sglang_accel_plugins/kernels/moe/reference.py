@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from sglang_accel_plugins.expert_types import ExpertActivation
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens
-from sglang_accel_plugins.kernels.wna16.reference import PackedWeight, reference_gemm
+from sglang_accel_plugins.kernels.wna16.reference import PackedWeight, in_order, reference_gemm
 
 
 class Projection(NamedTuple):
@@ -58,9 +58,8 @@ def project(x: torch.Tensor, ids: torch.Tensor, projection: Projection) -> torch
     out = x.new_zeros((ids.numel(), projection.result_n))
     x = fp8_tokens.rounded(x) if weight.in_fp8 else x.float()
     for expert, slots in _by_expert(ids, len(weight.words)):
-        result = reference_gemm(
-            x[slots // ids.shape[1] if activation else slots], weight.of_expert(expert)
-        )
+        own, rows = weight.of_expert(expert), x[slots // ids.shape[1] if activation else slots]
+        result = reference_gemm(in_order(rows, own), own)
         if bias is not None:
             result[:, : bias.shape[1]] += bias[expert]
         if routing is not None:

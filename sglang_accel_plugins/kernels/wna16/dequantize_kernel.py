@@ -32,6 +32,8 @@ def dequantize_kernel(
     affine = tl.load(both_ptr + word * per_word // GROUP * N + column, inside)[:, :, None]
     scale = affine.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
     offset = (affine >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+    if KIND == "zero":
+        offset *= -scale
     if fp8_scales_ptr is not None:
         inverse = 1 / tl.load(fp8_scales_ptr + column, column < columns, 1)[:, :, None]
         scale, offset = scale * inverse, offset * inverse

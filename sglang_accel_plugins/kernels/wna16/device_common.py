@@ -21,63 +21,6 @@ def pdl_launch_dependents() -> None:
     )
 
 
-@gluon.jit
-def halves(pairs: gl.tensor, dtype: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    low = pairs.to(gl.int16).to(dtype, bitcast=True)
-    return low, (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
-
-
-@gluon.jit
-def _integers(
-    words: gl.tensor, MASK: gl.constexpr, INVERT: gl.constexpr, dtype: gl.constexpr
-) -> gl.tensor:
-    """Some low bits of each half of a word, plus 1,024 in fp16 or 128 in bf16, along a new axis."""
-    # With these exponents the last place is worth one, so OR-ing bits in adds them.
-    exponents: gl.constexpr = 0x64006400 if dtype == gl.float16 else 0x43004300
-    table: gl.constexpr = 0xAE if INVERT else 0xEA
-    and_or: gl.constexpr = f"lop3.b32 $0, $1, {MASK * 0x10001}, {exponents}, {table};"
-    pairs = gl.inline_asm_elementwise(and_or, "=r,r", [words], gl.int32, True, 1)
-    low, high = halves(pairs, dtype)
-    return gl.join(low, high)
-
-
-@gluon.jit
-def _small_floats(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """The low byte of each half of a word, as FP8 over 256, along a new axis."""
-    # All but the sign moves to where the wider type keeps it. In fp16, that divides by 256.
-    shift: gl.constexpr = 7 if dtype == gl.float16 else 4
-    rest: gl.constexpr = (0x7F << shift) * 0x10001
-    move: gl.constexpr = (
-        f"{{ .reg .b32 a, b; shl.b32 a, $1, 8; shl.b32 b, $1, {shift}; and.b32 b, b, {rest};"
-        f"lop3.b32 $0, a, 0x80008000, b, 0xEA; }}"
-    )
-    low, high = halves(gl.inline_asm_elementwise(move, "=r,r", [words], gl.int32, True, 1), dtype)
-    values = gl.join(low, high)
-    if dtype == gl.bfloat16:
-        values *= 2.0**112
-    return values
-
-
-@gluon.jit
-def weight_pairs(
-    words: gl.tensor, affine: gl.tensor, BITS: gl.constexpr, KIND: gl.constexpr, dtype: gl.constexpr
-) -> gl.tensor:
-    """The weights that the lowest code of each half of a word stands for, along a new axis."""
-    middle: gl.constexpr = 1 << (BITS - 1) if KIND == "centered" else 0
-    if KIND == "fp8":
-        codes = _small_floats(words, dtype)
-    elif BITS == 8 and dtype == gl.bfloat16:
-        # The top bit has no room there. Inverted, it makes a 256 of the 128 that is taken off.
-        codes = _integers(words, 0x7F, False, dtype) - _integers(words, 0x80, True, dtype)
-        if middle == 0:
-            codes += 128.0
-    else:
-        base: gl.constexpr = 1024.0 if dtype == gl.float16 else 128.0
-        codes = _integers(words, (1 << BITS) - 1, False, dtype) - (base + middle)
-    scale, offset = halves(affine, dtype)
-    return gl.fma(codes, gl.join(scale, scale), gl.join(offset, offset))
-
-
 @gluon.constexpr_function
 def store_layout(columns: int, warps: int) -> gl.BlockedLayout:
     """Each thread has 16 bytes of a row."""

@@ -8,7 +8,7 @@ codes. The order of the columns is free, and gives each thread adjacent ones.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sglang_accel_plugins.kernels.wna16.device_common import halves, weight_pairs
+from sglang_accel_plugins.kernels.wna16.codes import halves, weight_pairs
 
 
 @gluon.jit
@@ -72,20 +72,37 @@ def inverses_layout(columns: int, warps: int) -> gl.SliceLayout:
 
 
 @gluon.constexpr_function
-def _fp8_rounding(middle: int) -> str:
+def scaling(kind: str, base: int, middle: int, scale: str, offset: str) -> str:
+    """PTX that turns `a`, two codes plus the fp16 pair `base`, into their weights.
+
+    `middle` is what centered codes add to the bits of `base`.
+    """
+    if kind == "zero":
+        return (
+            f"mov.b32 base, {base}; add.f16x2 base, base, {offset};"
+            f"sub.f16x2 a, a, base; mul.rn.f16x2 a, a, {scale};"
+        )
+    return (
+        f"mov.b32 base, {base + middle * (kind == 'centered')};"
+        f"sub.f16x2 a, a, base; fma.rn.f16x2 a, a, {scale}, {offset};"
+    )
+
+
+@gluon.constexpr_function
+def _fp8_rounding(kind: str) -> str:
     """PTX from two bytes of $1, which $5 picks, to four FP8 weights. $9 and $13 scale and offset.
 
     Each byte goes to both halves of a register. With these exponents, one half then reads 1,024
     plus the low code in fp16, and the other 64 plus the high one.
     """
-    bases = (0x5400 + 16 * middle) << 16 | 0x6400 + middle
+    to_weights = scaling(kind, 0x54006400, 0x00800008, "$9", "$13")
     steps = "".join(
         f"prmt.b32 a, $1, 0, {pick}; lop3.b32 a, a, 0x00F0000F, 0x54006400, 0xEA;"
-        f"sub.f16x2 a, a, bases; fma.rn.f16x2 a, a, $9, $13; cvt.rn.satfinite.e4m3x2.f16x2 {to}, a;"
+        f"{to_weights} cvt.rn.satfinite.e4m3x2.f16x2 {to}, a;"
         for pick, to in (("$5", "low"), ("next", "high"))
     )
     return (
-        f"{{ .reg .b32 a, next, bases; .reg .b16 low, high; mov.b32 bases, {bases};"
+        "{ .reg .b32 a, next, base; .reg .b16 low, high;"
         f"add.s32 next, $5, 0x101; {steps} mov.b32 $0, {{low, high}}; }}"
     )
 
@@ -126,9 +143,9 @@ def fp8_operand(
         words[:, :, None, :, None],
         half * 0x202 + gl.zeros([1, 1, 2, 1, 4], gl.int32, layout),
         _scaled_pair(scale, inverses)[:, None, None, :, None],
-        _scaled_pair(offset, inverses)[:, None, None, :, None],
+        _scaled_pair(offset, 1.0 if KIND == "zero" else inverses)[:, None, None, :, None],
     ]
-    rounding: gl.constexpr = _fp8_rounding(8 if KIND == "centered" else 0)
+    rounding: gl.constexpr = _fp8_rounding(KIND)
     constraints: gl.constexpr = "=r" + ",r" * 16
     weights = gl.inline_asm_elementwise(rounding, constraints, sources, gl.float8e4nv, True, 4)
 

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from sglang_accel_plugins.kernels.wna16.device_common import weight_pairs
+from sglang_accel_plugins.kernels.wna16.codes import weight_pairs
 
 
 @gluon.constexpr_function

@@ -30,13 +30,17 @@ class PackedWeight:
     bits: int
     kind: str = "plain"
     """A code's value: "plain" is the number itself, and "centered" has half its range taken off.
-    "fp8" is e4m3 divided by FP8_UNIT, which keeps small scales out of fp16's subnormal range."""
+    "fp8" is e4m3 divided by FP8_UNIT, which keeps small scales out of fp16's subnormal range.
+    "zero" has a whole zero point in place of the offset: weight = (code - zero) * scale. As an
+    offset, it would be rounded."""
     gated: bool = False
     """Whether gate and up columns are interleaved. The GEMM then returns SiLU(gate) * up."""
     activations: str = "16-bit"
     """With "fp8", kernels take `fp8_tokens`, and round the weights to FP8 too."""
     fp8_scales: torch.Tensor | None = None
     """[N]: the scales for that rounding."""
+    order: torch.Tensor | None = None
+    """[K]: for act-order, the input that each row of the weight meets. Operators gather those."""
 
     @property
     def in_fp8(self) -> bool:
@@ -69,13 +73,13 @@ class PackedWeight:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [each for each in (self.words, self.affine, self.fp8_scales) if each is not None]
+        parts = (self.words, self.affine, self.fp8_scales, self.order)
+        return [each for each in parts if each is not None]
 
     def of_expert(self, expert: int) -> "PackedWeight":
-        scales = None if self.fp8_scales is None else self.fp8_scales[expert]
-        return replace(
-            self, words=self.words[expert], affine=self.affine[expert], fp8_scales=scales
-        )
+        scales, order = (t if t is None else t[expert] for t in (self.fp8_scales, self.order))
+        words, affine = self.words[expert], self.affine[expert]
+        return replace(self, words=words, affine=affine, fp8_scales=scales, order=order)
 
     def clone(self) -> "PackedWeight":
         return replace(self, words=self.words.clone(), affine=self.affine.clone())
@@ -97,12 +101,18 @@ def _values(codes: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     return codes.float().sub_(1 << weight.bits - 1) if weight.kind == "centered" else codes.float()
 
 
+def _scales_and_offsets(affine: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """In fp32, which holds a 16-bit scale times a zero point exactly."""
+    scale, offset = affine.float().unbind(-1)
+    return scale, -offset * scale if kind == "zero" else offset
+
+
 def fit_fp8_scales(weight: PackedWeight, columns: torch.Tensor | slice) -> torch.Tensor:
     """For each column, the smallest power of two that brings all its possible weights into FP8.
 
     Dividing by a power of two is exact, so every kernel rounds a weight to the same FP8 value.
     """
-    scale, offset = weight.affine[..., None, columns, :].float().unbind(-1)
+    scale, offset = _scales_and_offsets(weight.affine[..., None, columns, :], weight.kind)
     ends = _values(torch.tensor([0, (1 << weight.bits) - 1], device=scale.device), weight)
     largest = (ends[:, None] * scale + offset).abs().amax((-3, -2))
     bits = (largest / FP8_MAX).clamp(min=MIN_SCALE).view(torch.int32)
@@ -114,7 +124,7 @@ def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tens
     words = weight.words[:, None, columns]
     shifts = torch.arange(0, weight.packing, weight.bits, dtype=words.dtype, device=words.device)
     codes = (words >> shifts[:, None]).bitwise_and_((1 << weight.bits) - 1)
-    scale, offset = weight.affine[:, None, columns].float().unbind(-1)
+    scale, offset = _scales_and_offsets(weight.affine[:, None, columns], weight.kind)
     grouped = _values(codes.reshape(len(scale), weight.group, -1), weight)
     values = grouped.mul_(scale.contiguous()).add_(offset.contiguous())
     if weight.in_fp8:  # By way of fp16, in which the kernels dequantize.
@@ -122,6 +132,10 @@ def dequantize(weight: PackedWeight, columns: slice = slice(None)) -> torch.Tens
         scales = weight.fp8_scales[columns]
         values = values.div_(scales).half().to(FP8).float().mul_(scales)
     return values.flatten(0, 1).to(weight.affine.dtype)
+
+
+def in_order(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    return x if weight.order is None else x[:, weight.order]
 
 
 def reference_gemm(

@@ -25,6 +25,9 @@ Weights = Iterable[tuple[str, "torch.Tensor | SavedWeight"]]
 class SavedWeight(EncodedWeight):
     """The tensors in which a checkpoint holds one matrix. They may come in any order."""
 
+    g_idx: torch.Tensor | None = None
+    """For act-order: each column's group, on the CPU."""
+
     def __init__(self, name: str, scheme: Scheme) -> None:
         self.name, self.scheme = name, scheme
         self.parts: dict[str, torch.Tensor] = {}

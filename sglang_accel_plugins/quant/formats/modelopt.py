@@ -93,14 +93,11 @@ def _facts(section: Section) -> Facts:
         facts["algorithm"] = _name(section.text("quant_algo"))
     if section.has("kv_cache_quant_algo", "kv_cache_scheme"):
         facts["kv_cache"] = _name(section.text("kv_cache_quant_algo")) or _kv_scheme(section)
-    if size := section.get("group_size", int, "a whole number"):
+    if size := section.number("group_size"):
         facts["group_size"] = size if size > 0 else None
     for key in ("ignore", "exclude_modules"):
-        if (names := section.get(key, (list, str), "a list of names")) is not None:
-            names = [names] if isinstance(names, str) else names
-            if not all(isinstance(name, str) for name in names):
-                raise section.fault(key, "a list of names")
-            facts["excluded"] = tuple(names)
+        if section.content.get(key) is not None:
+            facts["excluded"] = section.names(key)
     return facts
 
 
@@ -114,7 +111,7 @@ def _kv_scheme(section: Section) -> str | None:
         return _name(scheme.strip())
     if not (parts := section.section("kv_cache_scheme")):
         return None
-    bits, kind = parts.get("num_bits", int, "a whole number"), _name(parts.text("type"))
+    bits, kind = parts.number("num_bits"), _name(parts.text("type"))
     if not bits or not kind:
         raise section.fault("kv_cache_scheme", "an object with type and num_bits")
     return f"{'FP' if kind == 'FLOAT' else kind}{bits}".replace("FP4", "NVFP4")
@@ -189,7 +186,7 @@ class Fp8Weight(SavedWeight):
         return QuantizedMatrix(self.as_stored, scales, group, input_scale=input_scale)
 
 
-def _by_expert(tensors: Tensors) -> Tensors:
+def by_expert(tensors: Tensors) -> Tensors:
     """Llama 4's experts are one [experts, K, N] tensor, with one scale or some blocks for each."""
     waiting: dict[str, dict[bool, torch.Tensor]] = {}
     for name, tensor in tensors:
@@ -218,7 +215,7 @@ def read(checkpoint: Checkpoint, files: Sequence[str], tensors: Tensors) -> Weig
 
     scheme, waiting = scheme_of(checkpoint), dict[str, Fp8Weight]()
     parts = {"weight", "weight_scale", *["input_scale"] * (scheme.activations == "static")}
-    for name, tensor in tensors if checkpoint.algorithm == STATIC else _by_expert(tensors):
+    for name, tensor in tensors if checkpoint.algorithm == STATIC else by_expert(tensors):
         layer, _, part = name.rpartition(".")
         is_codes = part == "weight" and tensor.dtype == torch.float8_e4m3fn and tensor.dim() == 2
         if is_codes or part in parts - {"weight"}:

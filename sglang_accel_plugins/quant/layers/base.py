@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from sglang_accel_plugins import AccelError, LinearImplementation, LinearLayer
-from sglang_accel_plugins.kernels.layout import as_rows
+from sglang_accel_plugins.kernels.layout import as_rows, pad_last
 from sglang_accel_plugins.kernels.norm_act import reference
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.layer_types import WeightsImplementation
@@ -15,6 +16,19 @@ from sglang_accel_plugins.quant.scheme import Scheme
 from sglang_accel_plugins.utils.dummy import randomize
 
 NOT_REACHED = "no calibration, since text does not reach it"
+
+
+def dummy_matrix(weight: torch.Tensor, scheme: Scheme, k: int, group: int) -> QuantizedMatrix:
+    """From random values, in a scheme that only checkpoints have."""
+    inputs, weight = weight.shape[1], pad_last(weight, k).float()
+    ones = weight.new_ones((len(weight), k // group))
+    if not scheme.zero_points:
+        return QuantizedMatrix(weight.to(reference.FP8), ones, group)
+    middle = 1 << scheme.bits - 1
+    scale = weight.abs().max() / (middle - 1)
+    codes, zeros = ((each + middle).round().byte() for each in (weight / scale, 0 * ones))
+    order = torch.randperm(k, device=weight.device) % inputs
+    return QuantizedMatrix(codes, ones * scale, group, zeros=zeros, order=order)
 
 
 class QuantizedLayer(WeightsImplementation):
@@ -43,6 +57,7 @@ class QuantizedLayer(WeightsImplementation):
 
 
 class QuantizedLinear(QuantizedLayer, LinearImplementation):
+    weight: Any
     k: int
     """The inputs, with padding."""
     group: int
@@ -80,8 +95,7 @@ class QuantizedLinear(QuantizedLayer, LinearImplementation):
         if self.scheme.quantizer:
             self.load(0, weight)
         else:
-            ones = weight.new_ones((layer.outputs, self.k // self.group), dtype=torch.float32)
-            self.store(0, QuantizedMatrix(weight.to(reference.FP8), ones, self.group))
+            self.store(0, dummy_matrix(weight, self.scheme, self.k, self.group))
 
     def norm(
         self, x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float

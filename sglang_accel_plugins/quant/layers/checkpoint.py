@@ -18,6 +18,7 @@ from sglang_accel_plugins import (
     StoredMatrix,
 )
 from sglang_accel_plugins.quant.formats.base import SavedWeight
+from sglang_accel_plugins.quant.layers import act_order
 from sglang_accel_plugins.quant.layers.base import QuantizedLinear
 from sglang_accel_plugins.quant.layers.select import new_linear
 from sglang_accel_plugins.quant.layers.w8a8 import W8a8Linear
@@ -25,7 +26,7 @@ from sglang_accel_plugins.quant.scheme import Scheme
 
 
 class CheckpointLinear(StoredLinear):
-    """Fused shards may differ in their schemes. Neighbours with one scheme share a GEMM."""
+    """Fused shards may differ in their scheme or act-order. Neighbours that agree share a GEMM."""
 
     def __init__(
         self,
@@ -40,13 +41,15 @@ class CheckpointLinear(StoredLinear):
         """By their first outputs."""
         self._whole: QuantizedLinear | None = None
         """The part that has all outputs, if one does."""
-        self._schemes: Sequence[Scheme | None] = ()
+        self._specs: list[tuple[int, tuple[int, ...], Scheme, act_order.Room | None]] = []
+        self._orders: dict[int, bytes | None] = {}
+        """The `act_order.identity` of each part."""
         self._is_loaded = False
         self._waiting: list[tuple[int, torch.Tensor, int, SavedWeight]] = []
         """For each run of outputs: its start, and its rows and first column in a weight."""
         # Allocate now, since --enable-memory-saver misses what a loader's threads allocate.
         with contextlib.suppress(AccelError):  # Real weights do not depend on the config.
-            self._make_parts([scheme_for(name) for name in layer.shard_names])
+            self._make_parts([(scheme_for(name), None) for name in layer.shard_names])
 
     def load_encoded(self, matrix: StoredMatrix, weight: EncodedWeight) -> None:
         assert isinstance(weight, SavedWeight)
@@ -59,10 +62,10 @@ class CheckpointLinear(StoredLinear):
         waiting, self._waiting = self._waiting, []
         if not self._is_loaded:
             self._is_loaded = True
-            spans = [(start, start + len(rows), w.scheme) for start, rows, _, w in waiting]
+            spans = [(at, at + len(rows), (w.scheme, w.g_idx)) for at, rows, _, w in waiting]
             self._make_parts(
                 [
-                    next((own for first, last, own in spans if first < stop and start < last), None)
+                    next((own for at, end, own in spans if at < stop and start < end), (None, None))
                     for start, stop in self._shards
                 ]
             )
@@ -71,29 +74,39 @@ class CheckpointLinear(StoredLinear):
         notes = [part.note for part in self.parts.values() if part.note]
         if len({part.scheme for part in self.parts.values()}) > 1:
             notes.append("shards in different schemes")
+        elif len(set(self._orders.values())) > 1:
+            notes.append("shards in different act-orders")
         self.note = notes[-1] if notes else None
 
     def fill_at_random(self) -> None:
-        self._make_parts([self._scheme_for(name) for name in self._layer.shard_names])
+        self._make_parts([(self._scheme_for(name), None) for name in self._layer.shard_names])
         for part in self.parts.values():
             part.fill_at_random()
         self._is_loaded = True
         self.complete()
 
-    def _make_parts(self, schemes: Sequence[Scheme | None]) -> None:
-        """`schemes` has each shard's, or None where it is not quantized."""
-        if schemes == self._schemes:
-            return
-        self._schemes, self.parts, self._whole = schemes, {}, None
-        shards = [(*edges, s) for edges, s in zip(self._shards, schemes, strict=True)]
+    def _make_parts(self, kinds: Sequence[tuple[Scheme | None, torch.Tensor | None]]) -> None:
+        """`kinds` has each shard's scheme, or None where it is not quantized, and its `g_idx`."""
+        shards = [(*edges, *kind) for edges, kind in zip(self._shards, kinds, strict=True)]
         filled = [shard for shard in shards if shard[0] < shard[1]]
-        for scheme, neighbours in itertools.groupby(filled, lambda shard: shard[2]):
-            starts, stops, _ = zip(*neighbours, strict=True)
+        specs, self._orders = [], {}
+        for (scheme, order), alike in itertools.groupby(
+            filled, lambda shard: (shard[2], act_order.identity(shard[3]))
+        ):
+            starts, stops, _, g_idxs = zip(*alike, strict=True)
             if scheme is not None:
                 sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
-                part = new_linear(replace(self._layer, shards=sizes), scheme, self._fp8_prefill)
-                self.parts[starts[0]], self.backend = part, part.backend
-                self._whole = part if sum(sizes) == self._layer.outputs else None
+                room = act_order.room(g_idxs[:1], self._layer.inputs, scheme.group)
+                specs.append((starts[0], sizes, scheme, room))
+                self._orders[starts[0]] = order
+        if specs == self._specs:
+            return
+        self._specs, self.parts, self._whole = specs, {}, None
+        for start, sizes, scheme, room in specs:
+            own = replace(self._layer, shards=sizes)
+            part = self.parts[start] = new_linear(own, scheme, self._fp8_prefill, room=room)
+            self.backend = part.backend
+            self._whole = part if own.outputs == self._layer.outputs else None
         parts = self.parts.values()
         self.mixes_rows = any(part.mixes_rows for part in parts)
         self.stored_bytes = sum(part.stored_bytes for part in parts)
@@ -114,12 +127,18 @@ class CheckpointLinear(StoredLinear):
                     f"{weight.name} cannot be updated in {weight.scheme}: an update cannot change "
                     f"a layer's scheme, which is {part.scheme}."
                 )
-            if whole.scales.shape[1] > 1 and first_column % part.group:
+            if act_order.identity(weight.g_idx) != self._orders[start - at]:
+                raise AccelError(f"An update cannot change the act-order of {weight.name}.")
+            if part.scheme.act_order:
+                room = act_order.Room(part.weight.k, part.group)
+                own = act_order.cut(whole, rows, first_column, self._layer.inputs, room)
+            elif whole.scales.shape[1] > 1 and first_column % part.group:
                 raise AccelError(
                     f"This tensor-parallel size cuts {weight.name} at column {first_column}, "
                     f"inside a group of {part.group}. Use fewer ranks."
                 )
-            own = whole.cut(rows, first_column, part.k, part.group, device)
+            else:
+                own = whole.cut(rows, first_column, part.k, part.group, device)
             part.store(at, own.checked(weight.name))
 
     def load(self, first_output: int, weight: torch.Tensor) -> None:

@@ -5,24 +5,21 @@ from dataclasses import replace
 import torch
 
 from sglang_accel_plugins import (
-    AccelError,
     EncodedWeight,
     ExpertsImplementation,
     ExpertsLayer,
     Routed,
-    StoredMatrix,
 )
 from sglang_accel_plugins.kernels.layout import pad_last, round_up
 from sglang_accel_plugins.kernels.moe import reference
 from sglang_accel_plugins.kernels.moe.reference import Projection
-from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.wna16.reference import K_MULTIPLE, PackedWeight
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.quant import prefill
 from sglang_accel_plugins.quant.algorithms import expert_statistics
-from sglang_accel_plugins.quant.formats.base import SavedWeight
 from sglang_accel_plugins.quant.layers import packing
-from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLayer
+from sglang_accel_plugins.quant.layers.act_order import PADDED, Room
+from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLayer, dummy_matrix
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
@@ -30,16 +27,25 @@ from sglang_accel_plugins.quant.scheme import Scheme
 class Wna16Experts(QuantizedLayer, ExpertsImplementation):
     """The columns of gate and up alternate."""
 
-    def __init__(self, layer: ExpertsLayer, scheme: Scheme, fp8_prefill: bool = False) -> None:
+    def __init__(
+        self,
+        layer: ExpertsLayer,
+        scheme: Scheme,
+        fp8_prefill: bool = False,
+        rooms: tuple[Room | None, Room | None] = (None, None),
+    ) -> None:
         super().__init__(layer)
         self.set_up(replace(scheme, activations="16-bit", packing=32), layer.device)
-        self._asked, self._halves = scheme, len(layer.projections) - 1
+        self._halves = len(layer.projections) - 1
         self.fp8_prefill = fp8_prefill and scheme.bits <= prefill.MAX_BITS
         hidden, width = (round_up(size, K_MULTIPLE) for size in (layer.hidden, layer.intermediate))
         kind = (self.scheme, self.fp8_prefill, layer.dtype, layer.device)
-        self.gate_up = packing.new_weight((layer.experts, self._halves * width, hidden), *kind)
-        self.down = packing.new_weight((layer.experts, hidden, width), *kind)
-        self.stored_bytes = sum(each.nbytes for each in self.gate_up.tensors + self.down.tensors)
+        self.gate_up = packing.new_weight(
+            (layer.experts, self._halves * width, hidden), *kind, rooms[0]
+        )
+        self.down = packing.new_weight((layer.experts, hidden, width), *kind, rooms[1])
+        self.tensors = self.gate_up.tensors + self.down.tensors
+        self.stored_bytes = sum(each.nbytes for each in self.tensors)
         self.bytes_in_dtype = self.gate_up.affine.nbytes + self.down.affine.nbytes
         self._statistics: torch.Tensor | None = None
         self._waiting: dict[str, dict[int, torch.Tensor]] = {own: {} for own in layer.projections}
@@ -51,7 +57,9 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
             self.add_note(
                 f"experts of {layer.intermediate}x{layer.hidden} padded to {width}x{hidden}"
             )
-        if scheme.group not in (None, group := min(self.gate_up.group, self.down.group)):
+        if any(rooms):
+            self.add_note(PADDED)
+        elif scheme.group not in (None, group := min(self.gate_up.group, self.down.group)):
             self.add_note(
                 f"group {group} in the experts, since {scheme.group} does not divide them"
             )
@@ -82,7 +90,7 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
     def load(self, expert: int, projection: str, weight: torch.Tensor) -> None:
         from sglang_accel_plugins.quant.algorithms import on_load
 
-        self.check_update(None)
+        self.check_can_quantize(self.layer.name)
         is_rough = self.awaits_statistics and self.scheme.is_calibrated
         if is_rough or self._statistics is not None:
             self._waiting[projection][expert] = weight.clone()
@@ -114,28 +122,8 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
         outputs = torch.arange(made.codes.shape[1], device=self.layer.device)
         self._store(list(waiting), projection, outputs, made)
 
-    def load_encoded(
-        self, expert: int, projection: str, matrix: StoredMatrix, weight: EncodedWeight
-    ) -> None:
-        own, device = self._weight(projection), self.layer.device
-        cut = self._unpack(weight).cut(matrix.rows, matrix.first_column, own.k, own.group, device)
-        self._store([expert], projection, matrix.outputs.to(device), cut.checked(matrix.name))
-
     def check_update(self, weight: EncodedWeight | None) -> None:
-        if weight is None:
-            self.check_can_quantize(self.layer.name)
-        else:
-            assert isinstance(weight, SavedWeight)
-            self._unpack(weight).checked(weight.name)
-
-    def _unpack(self, weight: EncodedWeight) -> QuantizedMatrix:
-        assert isinstance(weight, SavedWeight)
-        if weight.scheme != self._asked:
-            raise AccelError(
-                f"{weight.name} cannot be updated in {weight.scheme}: an update cannot change a "
-                f"layer's scheme, which is {self._asked}."
-            )
-        return weight.unpack(self.layer.device)
+        self.check_can_quantize(self.layer.name)
 
     def _weight(self, projection: str) -> PackedWeight:
         return self.down if projection == "down" else self.gate_up
@@ -162,13 +150,12 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
             if self.scheme.quantizer:
                 self.load(0, projection, weight)
             else:
-                ones = weight.new_ones((len(weight), own.k // own.group), dtype=torch.float32)
-                matrix = QuantizedMatrix(pad_last(weight, own.k).to(FP8), ones, own.group)
+                matrix = dummy_matrix(weight, self.scheme, own.k, own.group)
                 self._store(
                     [0], projection, torch.arange(len(weight), device=weight.device), matrix
                 )
         self.complete()
-        for tensor in self.gate_up.tensors + self.down.tensors:
+        for tensor in self.tensors:
             tensor[1:] = tensor[0]
 
     def projections(self, routed: Routed, in_fp8: bool) -> tuple[Projection, Projection]:
@@ -184,7 +171,7 @@ class Wna16Experts(QuantizedLayer, ExpertsImplementation):
         )
 
     def apply(self, routed: Routed) -> torch.Tensor:
-        x, hidden = pad_last(routed.x, self.gate_up.k), self.layer.hidden
+        x, hidden = pad_last(routed.x, self.down.n), self.layer.hidden
         if self.on_gpu:
             from sglang_accel_plugins.ops import experts
 

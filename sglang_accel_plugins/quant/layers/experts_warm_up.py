@@ -22,7 +22,10 @@ TOLERANCES = {False: 0.01, True: 0.03}
 
 
 def warm_up(plugin: str, layers: Sequence[Wna16Experts]) -> None:
-    kinds = {(replace(each.layer, name=""), each.scheme): each for each in layers}
+    kinds = {
+        (replace(each.layer, name=""), each.scheme, *(t.shape for t in each.tensors)): each
+        for each in layers
+    }
     for layer in kinds.values():
         for tokens in token_counts(layer):
             if not error_of(layer, tokens) <= TOLERANCES[_in_fp8(layer, tokens)]:
@@ -51,7 +54,7 @@ def error_of(layer: Wna16Experts, tokens: int) -> float:
     """Relative, on random tokens that are routed at random among a few experts."""
     own = layer.layer
     random = functools.partial(random_activations, dtype=torch.float32, device=own.device)
-    x = random_activations(tokens, layer.gate_up.k, own.dtype, own.device)
+    x = random_activations(tokens, layer.down.n, own.dtype, own.device)
     # Gate and up get a size of about one, which keeps all results within fp16's normal range.
     # Published models have dead experts and rows, so one expert's first rows would not tell it.
     plain = replace(layer.gate_up, activations="16-bit")

@@ -11,8 +11,10 @@ import torch
 from sglang_accel_plugins import AccelError
 from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import launch, reference
+from sglang_accel_plugins.kernels.norm_act.fp8_tokens import values
 from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
 from sglang_accel_plugins.kernels.w8a8.reference import Gemm, unrounded_gemm
+from sglang_accel_plugins.kernels.wna16.gather import gather
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS, w8a8, wna16
 from sglang_accel_plugins.ops.checks import is_close, random_activations
 from sglang_accel_plugins.ops.w8a8_candidates import MAX_M
@@ -31,7 +33,8 @@ _TIES = 1e-3
 
 def warm_up(plugin: str, linears: Sequence[QuantizedLinear], with_gemlite: bool) -> dict[str, Any]:
     """Returns keys for the report."""
-    for linear in {(each.k, each.scheme, each.has_norm): each for each in linears}.values():
+    kinds = {(each.k, each.weight.k, each.scheme, each.has_norm): each for each in linears}
+    for linear in kinds.values():
         for m in (MAX_16_BIT_TOKENS, MAX_PDL_TOKENS, MAX_PDL_TOKENS + 1):
             if not all(_activation_checks(linear, m)):
                 raise AccelError(
@@ -101,6 +104,12 @@ def _activation_checks(linear: QuantizedLinear, m: int) -> Iterator[bool]:
         yield from map(
             is_rounded, launch.rms_norm(*given, carried, scale), reference.rms_norm(*given)
         )
+    if isinstance(linear, Wna16Linear) and (order := linear.weight.order) is not None:
+        yield torch.equal(gather(x, order), x[:, order])
+        if carried:
+            tokens = launch.quantize_carried(x)
+            yield torch.equal(values(gather(tokens, order)), values(tokens)[:, order])
+            x = x[:, order].contiguous()
     if carried:
         yield is_rounded(launch.quantize_carried(x), x)
     elif scale is not None:

@@ -13,19 +13,26 @@ from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.quant import prefill
 from sglang_accel_plugins.quant.algorithms import weighted_fit
 from sglang_accel_plugins.quant.layers import packing
+from sglang_accel_plugins.quant.layers.act_order import PADDED, Room
 from sglang_accel_plugins.quant.layers.base import NOT_REACHED, QuantizedLinear
 from sglang_accel_plugins.quant.matrix import QuantizedMatrix
 from sglang_accel_plugins.quant.scheme import Scheme
 
 
 class Wna16Linear(QuantizedLinear):
-    def __init__(self, layer: LinearLayer, scheme: Scheme, fp8_prefill: bool = False) -> None:
+    def __init__(
+        self,
+        layer: LinearLayer,
+        scheme: Scheme,
+        fp8_prefill: bool = False,
+        room: Room | None = None,
+    ) -> None:
         super().__init__(layer, scheme)
         self.fp8_prefill = fp8_prefill and scheme.bits <= prefill.MAX_BITS
         k = self.k = round_up(layer.inputs, reference.K_MULTIPLE)
         n = round_up(layer.outputs, reference.N_MULTIPLE)
         self.weight = packing.new_weight(
-            (n, k), scheme, self.fp8_prefill, layer.dtype, layer.device
+            (n, k), scheme, self.fp8_prefill, layer.dtype, layer.device, room
         )
         self.group, self.bytes_in_dtype = self.weight.group, self.weight.affine.nbytes
         self.stored_bytes = sum(tensor.nbytes for tensor in self.weight.tensors)
@@ -36,7 +43,9 @@ class Wna16Linear(QuantizedLinear):
 
         if (n, k) != (layer.outputs, layer.inputs):
             self.add_note(f"{layer.outputs}x{layer.inputs} padded to {n}x{k}")
-        if scheme.group not in (None, self.group):
+        if self.weight.k > k:
+            self.add_note(PADDED)
+        elif scheme.group not in (None, self.group):
             self.add_note(f"group {self.group}, since {scheme.group} does not divide {k}")
         self._statistics: torch.Tensor | None = None
 
@@ -92,11 +101,13 @@ class Wna16Linear(QuantizedLinear):
         out: torch.Tensor
         if self.on_gpu:
             parts = (weight.words, weight.affine, weight.bits, weight.kind, weight.gated)
-            rest = (self.fp8_prefill, weight.fp8_scales, bias, self.counters)
+            rest = (self.fp8_prefill, weight.fp8_scales, weight.order, bias, self.counters)
             out = torch.ops.sglang_accel.wna16_gemm(rows, *parts, *rest)
         elif self.fp8_prefill and len(rows) > MAX_16_BIT_TOKENS:
-            out = reference.reference_gemm(fp8_tokens.rounded(rows), weight, bias).to(x.dtype)
+            rows = reference.in_order(fp8_tokens.rounded(rows), weight)
+            out = reference.reference_gemm(rows, weight, bias).to(x.dtype)
         else:
+            rows = reference.in_order(rows, weight)
             out = reference.reference_gemm(rows, replace(weight, activations="16-bit"), bias)
         if weight.n != self.layer.outputs:
             out = out[:, : self.layer.outputs].contiguous()
