@@ -90,7 +90,7 @@ def _without_plugin(files: ModelFiles) -> Checkpoint:
     ):
         return Checkpoint("", None)
     method = block.text("quant_method") or "unnamed"
-    return Checkpoint(method.lower(), method.upper(), not_served="no plugin knows its format")
+    return Checkpoint(method.lower(), method.upper(), not_served="no plugin serves it as it is")
 
 
 def _lines(facts: dict[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ import transformers
 
 from sglang_accel_plugins.host.seams import TESTED_VERSIONS
 from tests.gpu.test_combinations import ON_ONE_GPU
-from tests.support import adapters, engines, models, packages, reference, vision
+from tests.support import adapters, engines, models, packages, reference, vision, wna16
 from tests.support.engines import CPU, from_disk, request
 from tests.support.setups import SETUPS
 
@@ -19,6 +19,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "combining.md").read_text()
 # Many and short, since one value that tips over to the next FP8 number moves all that follow it.
 PROMPTS = models.prompts(*range(9, 25))
 GENERATE = ["generate", request(PROMPTS, new_tokens=2)]
+FOUR_BITS = {"gemlite": {}, "torchao": {"torchao_config": "int4wo-64"}}
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"]}
 
 
@@ -183,7 +184,9 @@ def moe_folder(trial):
 
 def moe(trial):
     folder, layers = moe_folder(trial), 5 if trial.setup.plugin == "flashinfer" else 4
-    layers += 2 * (trial.setup.save is models.save and trial.setup.plugin != "flashinfer")
+    layers += 2 * (
+        trial.setup.save in (models.save, wna16.save) and trial.setup.plugin != "flashinfer"
+    )
     calls = [from_disk(folder), GENERATE]
     (update, answers), _ = trial.run(trial.keywords(model_path=folder), calls, layers)
     assert update[0]
@@ -258,10 +261,15 @@ def test_feature(trial_of, feature, column, cell):
 def test_pair(trial_of, row, column, cell):
     trial, other = trial_of(column), SETUPS[row]
     if cell == "refused":
-        if not other.keywords:  # The checkpoint is the row's.
+        if other.save is not models.save:  # The checkpoint is the row's.
             trial, other = trial_of(row), trial.setup
         cause = "already quantized|gemlite and torchao do the same job"
         assert re.search(cause, trial.refusal(**other.keywords))
+        return
+    if cell == "from FP8":  # test_wna16.py serves it.
+        flags = engines.as_flags(trial_of(row).keywords(**trial.setup.keywords | FOUR_BITS[column]))
+        [result], _ = trial.host.script({"flags": list(flags)})
+        assert result["settings"]["source"]["method"] == "modelopt"
         return
     assert cell == "yes"
     [answers], info = trial.run(trial.keywords(**other.keywords))

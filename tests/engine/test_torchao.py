@@ -200,7 +200,6 @@ def test_random_weights_take_the_schemes_of_the_config(old_host, mixed):
     assert (report["scheme"], report["layers"]) == ("fp8dq-per_row+fp8wo+int8wo", 7)
 
 
-LORA = ["--enable-lora", "--max-lora-rank", "8", "--lora-target-modules", "all"]
 REFUSED = {
     "needs --torchao-config SCHEME, or a torchao checkpoint": ("wide", "--plugin", "torchao"),
     "Unknown scheme 'int4wo-48'. Valid torchao": ("wide", "--torchao-config", "int4wo-48"),
@@ -210,7 +209,6 @@ REFUSED = {
     "already quantized (torchao)": ("mixed", "--plugin", "gemlite"),
     "--quantization asks for modelopt_fp8": ("mixed", "--quantization", "modelopt_fp8"),
     "from --load-format pt": ("mixed", "--load-format", "pt"),
-    "does not serve LoRA": ("mixed", *LORA),
     "its format is IntxWeightOnlyConfig": ("intx",),
     "its weights are pickled": ("pickled",),
 }

@@ -123,6 +123,8 @@ def loaded(new_host, tmp_path_factory):
     ]
     cases["updates"], cases["doubled"] = (gptq, ON, updates), (doubled, ON, [])
     cases["dummy"] = wna16.FOLDER / "gptq-experts", [*ON, "--load-format", "dummy"], []
+    narrower = ["--json-model-override-args", '{"intermediate_size": 64}']
+    cases["too large"] = wna16.FOLDER / "awq", [*ON, *narrower], []
     cases["Mixtral"] = wna16.save(experts.build("Mixtral"), new()), ON, []
     cases["KV scales"] = wna16.save(models.llama(), new(), kv_cache=True), ON, []
 
@@ -155,6 +157,10 @@ def test_updates(loaded):
 def test_other_load_formats(loaded, case):
     report = loaded[case]["report"]["wna16"]
     assert (report["layers"], report["expert_layers"]) == (3, 1)
+
+
+def test_a_weight_that_sglang_would_cut_to_size(loaded):
+    assert re.search(r"mlp.\w+.weight has the shape .* too large", loaded["too large"]["error"])
 
 
 def test_mixtral_keeps_its_fused_experts(loaded):

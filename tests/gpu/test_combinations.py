@@ -14,7 +14,8 @@ from tests.support.setups import SETUPS
 pytestmark = pytest.mark.gpu
 
 WITH_WEIGHTS = {
-    name: SETUPS[name] for name in ("gemlite", "torchao", "torchao checkpoint", "modelopt-fp8")
+    name: SETUPS[name]
+    for name in ("gemlite", "torchao", "torchao checkpoint", "modelopt-fp8", "wna16")
 } | {
     "FP8 prefill": dataclasses.replace(
         SETUPS["gemlite"],

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from tests.support import calibrated, experts, fp8, models, reference, schemes
+from tests.support import calibrated, experts, fp8, models, reference, schemes, wna16
 
 
 def _int8(model, ranks):
@@ -50,6 +50,7 @@ SETUPS = {
         "torchao", {}, _save_torchao, lambda folder, ranks: schemes.load_saved(folder, ranks=ranks)
     ),
     "modelopt-fp8": Setup("modelopt-fp8", {}, _save_fp8, fp8.load, fp8.assert_matches),
+    "wna16": Setup("wna16", {"plugin": ["wna16"]}, wna16.save, wna16.load),
     "flashinfer": Setup("flashinfer", {"plugin": ["flashinfer"]}),
     "te-overlap": Setup(
         "te-overlap",

@@ -63,7 +63,7 @@ CASES = {
     "another cache": (own(quant_algo="FP8", kv_cache_quant_algo="INT8"), ("FP8", "INT8", HOST)),
     "cache alone": (own(quant_algo=None, kv_cache_quant_algo="FP8"), (None, "FP8", HOST)),
     "left-over own file": (own(quant_algo="FP8") | inline(quant_method="awq"), ("FP8", None, HOST)),
-    "another format": (inline(quant_method="gptq", bits=4), ("GPTQ", None, HOST)),
+    "another format": (inline(quant_method="quark"), ("QUARK", None, HOST)),
     "16-bit": ({CONFIG: {"model_type": "llama"}}, (None, None, HOST)),
 }
 

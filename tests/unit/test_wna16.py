@@ -69,7 +69,7 @@ def test_each_module_gets_its_own_scheme(name, module, scheme):
 @pytest.mark.parametrize(
     ("file", "content", "method"),
     [
-        ("quantize_config.json", {"bits": 4, "group_size": -1}, "gptq"),
+        ("quantize_config.json", {"bits": 4.0, "group_size": -1}, "gptq"),
         ("quant_config.json", {"w_bit": 4, "q_group_size": -1, "version": "GEMM"}, "awq"),
     ],
 )
@@ -88,6 +88,7 @@ GROUP = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
     [
         ("gptq", {"bits": 3}, "weights of 3 bits"),
         ("gptq", {"bits": "4"}, "bits should be a whole number"),
+        ("gptq", {"bits": 4.5}, "bits should be a whole number"),
         ("gptq", {"sym": "no"}, "sym should be true or false"),
         ("gptq", {"group_size": 16}, "groups of 16"),
         ("gptq", {"group_size": None}, "has no group_size"),

@@ -71,7 +71,7 @@ def _read_quantization(original: Callable[[Any], Any], model_config: Any) -> Any
     if not _is_ours(model_config):
         return hosts_reading()
     if not builds_as_fp8(served_checkpoint(model_config)):
-        model_config.quantization = None
+        model_config.quantization, model_config.hf_quant_config = None, {}
         for config, key in itertools.product(_configs(model_config), _KEYS):
             vars(config).pop(key, None)
         return None
@@ -127,7 +127,7 @@ def _files(model_config: Any, hosts_reading: Callable[[], Any]) -> ModelFiles:
     known: dict[str, Any] = {
         "config.json": {key: block for key, block in blocks.items() if isinstance(block, dict)}
     }
-    if not (any(blocks.values()) or os.path.exists(model)):
+    if not (blocks["quantization_config"] or os.path.exists(model)):
         hosts_reading()  # Downloads ModelOpt's file, if there is one on the main branch.
         if not revision and not is_downloaded(model, _MODELOPT_FILE):
             known[_MODELOPT_FILE] = None

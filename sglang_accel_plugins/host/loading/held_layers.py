@@ -67,8 +67,9 @@ class HeldLayers:
             if reason := linear.reason_by_name(module, name):  # Some are built without a name.
                 method.hand_back(module)
                 return active.withhold(reason, LinearLayer)
+        ranks = seams.PARALLEL.get()().tp_size
         parts = (module.weight, layer, method.implementation, method.unquantized)
-        self.loaders[module] = WeightLoader(*parts, lambda: self._progress.update())
+        self.loaders[module] = WeightLoader(*parts, lambda: self._progress.update(), ranks)
         if linear.ignores_own_keys_and_values(self._model, name):
             self.loaders[module].use_only(layer.shards[0])
 

@@ -16,6 +16,7 @@ import bisect
 import contextlib
 import copy
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,7 +52,9 @@ class WeightLoader:
         implementation: Any,
         unquantized: dict[int, torch.Tensor],
         on_loaded: Callable[[], object] = lambda: None,
+        ranks: int = 1,
     ) -> None:
+        self._ranks = ranks
         self.layer, self._implementation, self._on_loaded = layer, implementation, on_loaded
         self._unquantized, self._is_stored = unquantized, isinstance(implementation, StoredLinear)
         self._edges = list(itertools.accumulate(layer.shards, initial=0))
@@ -162,6 +165,11 @@ class WeightLoader:
         if not (self._is_stored and origin.is_encoded and is_intact):
             return False
         rows, first_column = self._locate(loaded, write)
+        most = (self._ranks * int((rows >= -1).sum()), self._ranks * self.layer.inputs)
+        if isinstance(loaded, EncodedTensor) and any(map(operator.gt, loaded.shape, most)):
+            raise AccelError(  # The host would cut it to size.
+                f"{origin} has the shape {tuple(loaded.shape)}, which is too large for the model."
+            )
         outputs = (rows[: self._needed] >= 0).nonzero()[:, 0]
         if any(rows[start] >= 0 for start in self._unquantized):
             return False

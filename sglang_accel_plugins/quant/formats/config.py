@@ -29,8 +29,9 @@ class Section:
         return (self.get(key, str, "a string") or "").strip() or None
 
     def number(self, key: str) -> int | None:
-        value: int | None = self.get(key, int, "a whole number")
-        return value
+        if (value := self.get(key, (int, float), "a whole number")) and value % 1:
+            raise self.fault(key, "a whole number")
+        return None if value is None else int(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         if (value := self.content.get(key)) not in (None, True, False):
