@@ -1,7 +1,8 @@
 """Each architecture through SGLang's own class: on load in int8, and as ModelOpt exports it.
 
-The right weights are those that stock SGLang loads from the 16-bit source. CI runs `DEPLOYED`, and
-SGLANG_ACCEL_TEST_ARCHITECTURES is a pattern that picks from the package's lists: "." for all.
+The right weights are those that stock SGLang loads from the 16-bit source. CI runs `DEPLOYED`,
+which take turns on the two versions. SGLANG_ACCEL_TEST_ARCHITECTURES is a pattern that picks from
+the package's lists, to run on both: "." for all.
 """
 
 import os
@@ -12,7 +13,8 @@ import pytest
 import torch
 
 from sglang_accel_plugins.core.architectures import NO_FP8, PLAIN_FP8, TESTED
-from tests.support import architectures, fp8
+from sglang_accel_plugins.host.seams import TESTED_VERSIONS
+from tests.support import architectures, engines, fp8
 
 DEPLOYED = [
     *(f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next")),
@@ -24,6 +26,7 @@ DEPLOYED = [
 ]
 PICKED = os.environ.get("SGLANG_ACCEL_TEST_ARCHITECTURES")
 NAMES = [name for name in sorted(TESTED) if re.search(PICKED, name)] if PICKED else DEPLOYED
+TURNS = range(len(TESTED_VERSIONS) if PICKED else 1)
 INT8, KV_SCALES, PER_CHANNEL = FORMS = ("int8 on load", "FP8 with KV scales", "FP8 per channel")
 # Of a row's length. Rounding costs int8 0.007 and FP8 0.03, or 0.045 where SGLang rounds again.
 # Rows and matrices differ in size by up to four times, so a misplaced scale costs far more.
@@ -56,10 +59,18 @@ def folders(tmp_path_factory):
     return made
 
 
-@pytest.fixture(scope="module")
-def loaded(host, folders):
+@pytest.fixture(scope="module", params=TURNS)
+def loaded(request, folders):
+    results = {}
+    for number, version in enumerate(TESTED_VERSIONS):
+        names = NAMES[(number + request.param) % 2 :: 2]
+        results |= load(engines.find_host(version), names, folders)
+    return results
+
+
+def load(host, names, folders):
     cases = {}
-    for name in NAMES:
+    for name in names:
         shared = ["--enable-multimodal"] if "Conditional" in name else []
         updates = [folders[name, "bad"], folders[name, "other"], folders[name, INT8]]
         cases[name, "stock"] = folders[name, INT8], shared, []

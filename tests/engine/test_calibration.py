@@ -94,10 +94,10 @@ def test_a_later_start_takes_the_cache_unless_it_is_stale_or_damaged(new_host, t
     reference.assert_matches(result["answers"][0], model)
 
 
-def test_where_it_cannot_run_the_weights_are_hqqs(host, llama, tmp_path):
+def test_where_it_cannot_run_the_weights_are_hqqs(new_host, llama, tmp_path):
     bare = shutil.copytree(llama, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     steps = [engine(bare, skip_tokenizer_init=True), engine(llama, load_format="dummy")]
-    (untokenized, dummy), outcome = host.script(*steps)
+    (untokenized, dummy), outcome = new_host.script(*steps)
     reference.assert_matches(untokenized["answers"][0], reference.load(llama, bits=4))
     for result, cause in (
         (untokenized, "the model has no tokenizer"),

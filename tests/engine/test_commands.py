@@ -1,6 +1,6 @@
 """`sglang-accel`, on the real engine.
 
-`generate` and `tune` start every process cold, as users do, and between them cover both hosts.
+`generate` starts every process cold, as users do.
 """
 
 import json
@@ -36,7 +36,7 @@ def test_generate(new_host, llama):
 
 
 def test_tune_says_that_a_dry_run_tunes_nothing(old_host, llama):
-    outcome = old_host.accel("tune", llama, *DRY, "--torchao-config", "gemlite-8-32")
+    outcome = old_host.accel("tune", llama, *DRY, "--torchao-config", "gemlite-8-32", warm=True)
     assert (
         f"scheme=gemlite-32-8-32 {COUNTS.format('none: the weights are dummy')}" in outcome.output
     )

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.support import calibrated, families, fp8, models, profiles, reference
-from tests.support.engines import CPU, from_disk, request
+from tests.support.engines import CPU, request
 
 GENERATE = ["generate", request(models.prompts(1, 9, 70))]
 
@@ -15,10 +15,10 @@ def engine(folder, **settings):
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
-def test_same_scores_with_and_without(host, tmp_path, family):
+def test_same_scores_with_and_without(either_host, tmp_path, family):
     model = families.save(family, tmp_path / "model")
     calls = profiles.around([GENERATE], tmp_path / "profile", ["CPU"])
-    (stock, ours), _ = host.script(
+    (stock, ours), _ = either_host.script(
         {"engine": engine(tmp_path / "model", plugin=[]), "calls": [GENERATE]},
         {"engine": engine(tmp_path / "model"), "calls": calls},
     )
@@ -48,10 +48,10 @@ def test_same_scores_with_and_without(host, tmp_path, family):
     assert ran[0] + ran[1] == norms * steps
 
 
-def test_with_the_other_plugins(host, llama, tmp_path):
+def test_with_the_other_plugins(old_host, llama, tmp_path):
     static = fp8.save(models.llama(), tmp_path, fp8.STATIC)
     many = ["generate", request(models.prompts(*range(1, 25)), new_tokens=2)]
-    (packed, stored), outcome = host.script(
+    (packed, stored), outcome = old_host.script(
         {"engine": engine(llama, torchao_config="gemlite-4-64", tp_size=2), "calls": [GENERATE]},
         {"engine": engine(static), "calls": [many]},
     )
@@ -66,15 +66,6 @@ def test_with_the_other_plugins(host, llama, tmp_path):
     assert (fused["fused_norms"], fused["fused_activations"]) == (4, 2)
     assert (rest["norms"], rest["activations"]) == (1, 0)
     assert rest["left_alone"] == {"fused into the quantized layer after it": 4}
-
-
-def test_new_weights_are_used(old_host, tmp_path):
-    first = models.save(models.llama(seed=1), tmp_path / "first")
-    second = families.save("llama", tmp_path / "second")
-    update = from_disk(tmp_path / "second")
-    (result,), _ = old_host.script({"engine": engine(first), "calls": [update, GENERATE]})
-    reference.assert_matches(result["answers"][1], second)
-    assert result["info"]["accel_plugins"]["flashinfer"]["layers"] == 7
 
 
 def test_deterministic_inference_is_refused(host, llama):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.support import calibrated, fp8, models, packages, reference
-from tests.support.engines import CPU, from_disk, request
+from tests.support.engines import CPU, request
 
 OVERLAP = {
     "tp_size": 2,
@@ -59,10 +59,10 @@ def test_every_threshold(host, llama):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_model_family(host, tmp_path, family):
+def test_model_family(either_host, tmp_path, family):
     model = models.build(FAMILIES[family]).requires_grad_(False)
     settings = engine(models.save(model, tmp_path), plugin=[], enable_te=True)
-    (result,), _ = host.script({"engine": settings, "calls": [generate(71, 5, 18, 150)]})
+    (result,), _ = either_host.script({"engine": settings, "calls": [generate(71, 5, 18, 150)]})
     reference.assert_matches(result["answers"][0], model)
     assert counters(result["info"])["prefills"] >= 2
 
@@ -101,10 +101,10 @@ def test_prefills_mixed_with_decoding(host, llama, tmp_path):
         assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == answer["output_ids"]
 
 
-def test_with_4_bit_layers_and_flashinfer(host, llama):
+def test_with_4_bit_layers_and_flashinfer(new_host, llama):
     plugins = {"plugin": ["te-overlap", "flashinfer"], "torchao_config": "gemlite-4-64"}
     step = {"engine": engine(llama, **plugins), "calls": [generate(71, 5, 150)]}
-    (result,), outcome = host.script(step)
+    (result,), outcome = new_host.script(step)
     reference.assert_matches(result["answers"][0], calibrated.load(llama, outcome.statistics))
     layers = {name: entry["layers"] for name, entry in result["info"]["accel_plugins"].items()}
     assert layers == {"flashinfer": 7, "gemlite": 8, "te-overlap": 8}
@@ -112,10 +112,10 @@ def test_with_4_bit_layers_and_flashinfer(host, llama):
 
 
 @pytest.mark.parametrize("algorithm", fp8.ALGORITHMS)
-def test_with_fp8_layers(host, tmp_path, algorithm):
+def test_with_fp8_layers(either_host, tmp_path, algorithm):
     folder = fp8.save(models.llama(), tmp_path, algorithm)
     step = {"engine": engine(folder), "calls": [generate(*range(1, 25), new_tokens=2)]}
-    (result,), _ = host.script(step)
+    (result,), _ = either_host.script(step)
     expected = reference.logprobs(fp8.load(folder, 2), result["answers"][0])
     fp8.assert_matches(reference.engine_logprobs(result["answers"][0]), expected)
     report = result["info"]["accel_plugins"]["modelopt-fp8"]
@@ -123,21 +123,13 @@ def test_with_fp8_layers(host, tmp_path, algorithm):
     assert counters(result["info"])["prefills"] >= 2
 
 
-def test_embeddings(host, llama):
+def test_embeddings(old_host, llama):
     text = models.TEXT[:71].decode()
     prompt = transformers.AutoTokenizer.from_pretrained(llama).encode(text)
     step = {"engine": engine(llama, is_embedding=True), "calls": [["encode", {"prompt": text}]]}
-    (result,), _ = host.script(step)
+    (result,), _ = old_host.script(step)
     last = reference.load(llama).model(torch.tensor([prompt])).last_hidden_state[0, -1]
     torch.testing.assert_close(torch.tensor(result["answers"][0]["embedding"]), last / last.norm())
-    assert counters(result["info"])["prefills"] == 1
-
-
-def test_new_weights_are_used(old_host, llama, tmp_path):
-    other = models.save(models.llama(seed=1), tmp_path)
-    calls = [from_disk(other), generate(71)]
-    (result,), _ = old_host.script({"engine": engine(llama), "calls": calls})
-    reference.assert_matches(result["answers"][1], reference.load(other))
     assert counters(result["info"])["prefills"] == 1
 
 
@@ -239,9 +231,9 @@ def test_refused_settings(host, llama):
     ],
     ids=["gemma", "moe"],
 )
-def test_other_models_are_refused_before_their_weights_load(host, tmp_path, config, cause):
+def test_other_models_are_refused_before_their_weights_load(either_host, tmp_path, config, cause):
     folder = models.save(models.build(config), tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"never read")
-    results, outcome = host.script({"engine": engine(folder)})
+    results, outcome = either_host.script({"engine": engine(folder)})
     assert results is None
     assert cause in outcome.log

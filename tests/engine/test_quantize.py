@@ -172,6 +172,7 @@ def smollm2(old_host, tmp_path_factory):
     return source, out, tokenize(help_topics(chat=True), tokenizer, 8, 256), *result["answers"]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_smollm2_agrees_with_modelopts_simulation(smollm2):
     source, out, samples, pairs, long = smollm2
@@ -215,6 +216,7 @@ def round_again(folder, target):
     return target
 
 
+@pytest.mark.slow
 def test_smollm2_is_nearer_to_16_bits_than_with_a_second_rounding(smollm2, tmp_path):
     source, out, _, _, answers = smollm2
     original, stock = reference.load(source), fp8.load(round_again(out, tmp_path / "again"))

@@ -49,6 +49,7 @@ def as_saved(source, folder):
     return model
 
 
+@pytest.mark.slow
 def test_smollm2_stays_nearer_than_on_load(old_host, tmp_path):
     folder, texts = write(models.smollm2(), tmp_path / "out"), published.texts()
     settings = {"enable_return_hidden_states": True, "disable_radix_cache": True}

@@ -69,7 +69,7 @@ def test_sglang_serve_at_tp_2(host, tmp_path):
         }
 
 
-def test_launch_server_at_dp_2_from_yaml(host, llama, tmp_path):
+def test_launch_server_at_dp_2_from_yaml(new_host, llama, tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_text("plugin: [gemlite]\ntorchao-config: gemlite-8-8-None\ndp-size: 2\n")
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", llama]
@@ -77,7 +77,7 @@ def test_launch_server_at_dp_2_from_yaml(host, llama, tmp_path):
     variables = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": ""}
     variables["SGLANG_ACCEL_CACHE_DIR"] = str(tmp_path)
 
-    with host.serve([*command, "--config", str(config)], variables=variables) as (send, _):
+    with new_host.serve([*command, "--config", str(config)], variables=variables) as (send, _):
         body = request(models.prompts(20))
         answers = [send("/generate", body | {"routed_dp_rank": rank})[0] for rank in (0, 1)]
         report = send("/server_info")["accel_plugins"]["gemlite"]
