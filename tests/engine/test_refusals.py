@@ -67,10 +67,11 @@ def results(host, llama, tmp_path_factory):
         "only ours": flags(folders["FP8_PB_WO"], "--lora-paths", "own=adapter"),
         "served": flags(folders["FP8"], "--quantization", "modelopt_fp8"),
         "turned off": flags(folders["FP8"], "--no-plugin", "modelopt-fp8"),
-        "gemlite on FP8": flags(folders["FP8"], *ON),
+        "gemlite on FP8": flags(folders["FP8"], "--torchao-config", "gemlite-8-64"),
+        "both on FP8": flags(folders["FP8"], *ON, "--plugin", "modelopt-fp8"),
         "nothing asked": flags(llama),
         "lists": flags(llama, "--plugin", "scaler,gemlite", *ON, "--down-factor", "3"),
-        "quantized": flags(quantized, *ON),
+        "quantized": flags(quantized, "--torchao-config", "int8wo"),
         "keyword": {"engine": CPU | {"model_path": llama, "torchao_config": "gemlite-4-16"}},
         **{name: flags(llama, *bad) for name, (bad, _) in BAD_FLAGS.items()},
     }
@@ -110,6 +111,7 @@ def test_modelopt_checkpoint_turns_its_plugin_on(results):
     assert results["served"]["settings"]["checkpoint"]["algorithm"] == "FP8"
     assert results["turned off"]["settings"]["checkpoint"] is None
     assert "already quantized (modelopt_fp8)" in results["gemlite on FP8"]["error"]
+    assert "would quantize it again" in results["both on FP8"]["error"]
 
 
 def test_unasked_plugins_import_nothing(results):
@@ -122,6 +124,7 @@ def test_names_repeat_and_take_commas(results):
         "no_plugins": [],
         "options": [["down_factor", 3.0]],
         "checkpoint": None,
+        "source": None,
     }
 
 

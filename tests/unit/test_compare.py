@@ -145,7 +145,8 @@ def test_what_this_machine_cannot_run_is_not_tried(llama, monkeypatch, capsys):
 
 def test_fp8_checkpoint(tmp_path, capsys):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quant_algo": "FP8"}))
-    ours = ["--plugin modelopt-fp8"]
+    again = "--torchao-config gemlite-32-4-64"
+    ours = [again, f"{again} --torchao-prefill fp8", "--plugin modelopt-fp8"]
     alone = planned(tmp_path)
     assert list(alone) == ["stock", *ours]
     assert alone["stock"].serving[-2:] == ["--no-plugin", "modelopt-fp8"]

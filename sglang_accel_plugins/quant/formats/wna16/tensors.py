@@ -66,22 +66,21 @@ class PackedMatrix(SavedWeight):
 
     def check(self) -> None:
         """Once it is whole. This reads neither the codes nor the scales."""
-        storage, in_word = self._storage, 32 // self._storage.bits
-        n, k = self._shape = self._own_shape()
-        groups, packed_n, packed_k = (
-            -(-k // (storage.group or k)),
-            -(-n // in_word),
-            -(-k // in_word),
-        )
+        self._shape = self._own_shape()
+        self.check_parts()
+        self.scheme = Scheme.wna16(self._storage.bits, self._storage.group, self.g_idx is not None)
+
+    def check_parts(self) -> None:
+        (n, k), in_word = self._shape, 32 // self._storage.bits
+        groups, short_n = -(-k // (self._storage.group or k)), -(-n // in_word)
         if self._is_compressed:
-            shapes = {"codes": (n, packed_k), "scales": (n, groups), "zeros": (packed_n, groups)}
+            words = (n, -(-k // in_word))
+            shapes = {"codes": words, "scales": (n, groups), "zeros": (short_n, groups)}
         else:
-            shapes = {"scales": (groups, n), "zeros": (groups, packed_n)}
+            shapes = {"scales": (groups, n), "zeros": (groups, short_n)}
         for own in filter(self.parts.__contains__, shapes):
             self._expect(own, shapes[own])
-        g_idx = self.parts.get("g_idx")
-        self.g_idx = None if g_idx is None else self.scattered(g_idx)
-        self.scheme = Scheme.wna16(storage.bits, storage.group, self.g_idx is not None)
+        self.g_idx = self._scattered(self.parts["g_idx"]) if "g_idx" in self.parts else None
 
     def _own_shape(self) -> tuple[int, int]:
         codes, in_word = self.parts["codes"], 32 // self._storage.bits
@@ -110,13 +109,11 @@ class PackedMatrix(SavedWeight):
             f"{self._storage.scheme} needs {expected}."
         )
 
-    def scattered(self, g_idx: torch.Tensor) -> torch.Tensor | None:
+    def _scattered(self, g_idx: torch.Tensor) -> torch.Tensor | None:
         """`g_idx`, checked, unless it leaves each column where it would be anyway."""
         k, name = self._shape[1], self._label("g_idx")
         if g_idx.shape != (k,) or g_idx.is_floating_point():
-            raise AccelError(
-                f"{name} is {g_idx.dtype} of shape {tuple(g_idx.shape)}, and not {k} integers."
-            )
+            raise self._fault("g_idx", f"{k} integers")
         g_idx = g_idx.to("cpu", torch.int64)
         usual = torch.arange(k, device="cpu") // (self._storage.group or k)
         if len(bad := g_idx[(g_idx < 0) | (g_idx > usual[-1])]):
@@ -159,8 +156,9 @@ def read(rules: Rules, tensors: Tensors) -> Weights:
         if (own := parts.get(last)) is None:
             yield name, tensor
         elif module in done:  # A part that its config makes needless.
-            if own == "g_idx":
-                done[module].scattered(tensor)
+            late = done[module].without_parts()
+            late.add(own, tensor)
+            late.check_parts()
         else:
             if module not in waiting:
                 waiting[module] = PackedMatrix(module, rules.of_packed(module))
