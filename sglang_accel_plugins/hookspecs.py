@@ -17,6 +17,7 @@ from sglang_accel_plugins.layer_types import (
     EncodedWeight,
     GateImplementation,
     GateLayer,
+    HeadLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -130,6 +131,13 @@ def accel_stored_linear(
     settings: Settings, engine: EngineInfo, layer: LinearLayer
 ) -> StoredLinear | None:
     """Take over a quantized layer of the checkpoint that turned the plugin on."""
+
+
+@hookspec
+def accel_head(
+    settings: Settings, engine: EngineInfo, layer: HeadLayer
+) -> LinearImplementation | LeftAlone | None:
+    """Take over the head. Asked only with the option `quantize_head`, which the plugin offers."""
 
 
 @hookspec

@@ -40,6 +40,10 @@ class LinearLayer:
         return shard_names(self.name, len(self.shards))
 
 
+class HeadLayer(LinearLayer):
+    """This rank's part of the layer that computes logits. Its `load` gets some rows at a time."""
+
+
 @dataclass(frozen=True)
 class NormLayer:
     """An RMSNorm: x / sqrt(mean(x²) + epsilon) * weight, along the last dimension."""

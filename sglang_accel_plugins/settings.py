@@ -9,6 +9,9 @@ from typing import Any
 from sglang_accel_plugins.checkpoint import Checkpoint
 from sglang_accel_plugins.errors import AccelError
 
+QUANTIZE_HEAD = "quantize_head"
+"""The option with which the host offers the head."""
+
 
 def flag_of(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")

@@ -13,6 +13,7 @@ from sglang_accel_plugins.hookspecs import EngineInfo
 from sglang_accel_plugins.layer_types import (
     GateImplementation,
     GateLayer,
+    HeadLayer,
     Implementation,
     LeftAlone,
     LinearImplementation,
@@ -23,13 +24,14 @@ from sglang_accel_plugins.layer_types import (
     WeightsImplementation,
 )
 from sglang_accel_plugins.overlap_types import OverlapPlan, ParallelModel
-from sglang_accel_plugins.settings import Settings
+from sglang_accel_plugins.settings import QUANTIZE_HEAD, Settings
 
 Layer = LinearLayer | ExpertsLayer | NormLayer | GateLayer | ParallelModel
 WITH_WEIGHTS = (LinearLayer, ExpertsLayer)
 # For each kind: the hook that is offered it, under which name, and the answer that takes it.
 _HOOKS: dict[type[Layer], tuple[str, str, type[Implementation]]] = {
     LinearLayer: ("accel_linear", "layer", LinearImplementation),
+    HeadLayer: ("accel_head", "layer", LinearImplementation),
     ExpertsLayer: ("accel_experts", "layer", ExpertsImplementation),
     NormLayer: ("accel_norm", "layer", NormImplementation),
     GateLayer: ("accel_gate", "layer", GateImplementation),
@@ -45,6 +47,7 @@ class ActivePlugins:
         self._left: dict[str, Counter[str]] = {p.name: Counter() for p in plugins}
         self._details: dict[str, dict[str, Any]] = {p.name: {} for p in plugins}
         self._named = settings.plugins
+        self.wants_head = bool(settings.get(QUANTIZE_HEAD) and self._takers(HeadLayer))
         servers = [plugin for plugin in plugins if plugin.implements("accel_stored_linear")]
         self._server = servers[0] if servers and settings.checkpoint else None
         readers = (plugin for plugin in plugins if plugin.implements("accel_source"))

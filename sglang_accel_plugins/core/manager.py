@@ -188,8 +188,9 @@ class Manager:
             value = settings.get(option.name)
             is_used = owners & {plugin.name for plugin in asked} or owners <= {*settings.no_plugins}
             if value is not None and not is_used:
+                given = option.flag if option.type is bool else f"{option.flag} {value!r}"
                 raise AccelError(
-                    f"{option.flag} {value!r} turns on no plugin "
+                    f"{given} turns on no plugin "
                     f"(it is an option of {', '.join(sorted(owners))}). {option.help}"
                 )
 

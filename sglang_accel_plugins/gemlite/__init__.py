@@ -9,6 +9,7 @@ from sglang_accel_plugins import (
     EngineInfo,
     ExpertsImplementation,
     ExpertsLayer,
+    HeadLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -20,7 +21,7 @@ from sglang_accel_plugins import (
 )
 from sglang_accel_plugins.core.requirements import device_problems, library_problems
 from sglang_accel_plugins.gemlite.scheme import DEFAULT, HELP, parse
-from sglang_accel_plugins.quant import calibration, plugin, prefill
+from sglang_accel_plugins.quant import calibration, head, plugin, prefill
 from sglang_accel_plugins.quant.formats import fp8_source
 from sglang_accel_plugins.quant.formats.base import Tensors
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -39,6 +40,7 @@ def accel_options() -> Iterable[Option]:
         Option("torchao_config", HELP, any_case=True, exclusive=True),
         prefill.OPTION,
         calibration.OPTION,
+        head.OPTION,
     ]
 
 
@@ -61,7 +63,7 @@ def accel_problems(device: str) -> Iterable[Problem]:
 @hookimpl
 def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
     applies = checkpoint is None or fp8_source.is_source(checkpoint)
-    return prefill.variants(f"--torchao-config {DEFAULT}", device) if applies else []
+    return head.also(prefill.variants(f"--torchao-config {DEFAULT}", device)) if applies else []
 
 
 @hookimpl
@@ -93,6 +95,11 @@ def accel_experts(
     settings: Settings, engine: EngineInfo, layer: ExpertsLayer
 ) -> ExpertsImplementation | LeftAlone:
     return plugin.experts_on_load(settings, engine, layer, _scheme(settings))
+
+
+@hookimpl
+def accel_head(layer: HeadLayer) -> LinearImplementation:
+    return head.new(layer)
 
 
 @hookimpl

@@ -9,9 +9,12 @@ from sglang_accel_plugins import (
     EngineInfo,
     ExpertsImplementation,
     ExpertsLayer,
+    HeadLayer,
     LeftAlone,
+    LinearImplementation,
     LinearLayer,
     ModelFiles,
+    Option,
     Problem,
     Settings,
     StoredLinear,
@@ -22,7 +25,7 @@ from sglang_accel_plugins.core.requirements import (
     device_problems,
     library_problems,
 )
-from sglang_accel_plugins.quant import plugin
+from sglang_accel_plugins.quant import head, plugin
 from sglang_accel_plugins.quant.formats import modelopt
 from sglang_accel_plugins.quant.formats.base import Tensors, Weights
 
@@ -48,6 +51,11 @@ def _checkpoint(settings: Settings) -> Checkpoint:
 
 
 @hookimpl
+def accel_options() -> Iterable[Option]:
+    return [head.OPTION]
+
+
+@hookimpl
 def accel_checkpoint(files: ModelFiles) -> Checkpoint | None:
     return _FORMATS.describe(files)
 
@@ -66,7 +74,7 @@ def accel_problems(device: str) -> Iterable[Problem]:
 @hookimpl
 def accel_variants(checkpoint: Checkpoint | None) -> list[str]:
     own = _FORMATS.own(checkpoint)
-    return ["--plugin modelopt-fp8"] if own and not own.not_served else []
+    return head.also(["--plugin modelopt-fp8"]) if own and not own.not_served else []
 
 
 @hookimpl
@@ -87,6 +95,11 @@ def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
 @hookimpl
 def accel_experts(settings: Settings, layer: ExpertsLayer) -> ExpertsImplementation | LeftAlone:
     return _FORMATS.new_experts(settings, layer)
+
+
+@hookimpl
+def accel_head(layer: HeadLayer) -> LinearImplementation:
+    return head.new(layer)
 
 
 @hookimpl

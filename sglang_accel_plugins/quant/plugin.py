@@ -14,6 +14,7 @@ from sglang_accel_plugins import (
     EngineInfo,
     ExpertsImplementation,
     ExpertsLayer,
+    HeadLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -148,14 +149,18 @@ def warm_up(
 ) -> dict[str, Any]:
     """Returns keys for the report."""
     parts = [part for each in linears for part in getattr(each, "parts", {0: each}).values()]
+    heads = [part for part in parts if isinstance(part.layer, HeadLayer)]
+    schemes = {str(part.scheme) for part in (*parts, *experts) if part not in heads}
     details = {
-        "scheme": "+".join(sorted({str(part.scheme) for part in (*parts, *experts)})) or "none",
+        "scheme": "+".join(sorted(schemes)) or "none",
         "fp8_prefill": Count(sum(part.fp8_prefill for part in (*parts, *experts))),
         "fused_norms": Count(sum(part.has_norm for part in parts)),
         "fused_activations": Count(sum(part.has_gate for part in parts)),
     }
     if experts:
         details["expert_layers"] = Count(len(experts))
+    if heads:
+        details["quantized_head"] = Count(len(heads))
     if any(not isinstance(each, StoredLinear) and each.scheme.is_calibrated for each in linears):
         details["calibration"] = "none"  # The host replaces this with how it went.
     if engine.device != "cuda":

@@ -10,6 +10,7 @@ from sglang_accel_plugins import (
     EngineInfo,
     ExpertsImplementation,
     ExpertsLayer,
+    HeadLayer,
     LeftAlone,
     LinearImplementation,
     LinearLayer,
@@ -26,7 +27,7 @@ from sglang_accel_plugins.core.requirements import (
     has_fp8,
     library_problems,
 )
-from sglang_accel_plugins.quant import calibration, plugin, prefill
+from sglang_accel_plugins.quant import calibration, head, plugin, prefill
 from sglang_accel_plugins.quant.formats import torchao
 from sglang_accel_plugins.quant.formats.base import Tensors
 from sglang_accel_plugins.quant.formats.torchao.config import schemes_of
@@ -53,6 +54,7 @@ def accel_options() -> Iterable[Option]:
         Option("torchao_config", _HELP, any_case=True, exclusive=True),
         prefill.OPTION,
         calibration.OPTION,
+        head.OPTION,
     ]
 
 
@@ -85,12 +87,13 @@ def accel_problems(device: str) -> Iterable[Problem]:
 def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
     if checkpoint is None:
         wide = ("int8wo", "fp8dq-per_row" if has_fp8(device) else "int8dq")
-        four_bits = prefill.variants("--torchao-config int4wo-64", device)
+        four_bits = head.also(prefill.variants("--torchao-config int4wo-64", device))
         return [*four_bits, *(f"--torchao-config {name}" for name in wide)]
     if not _FORMATS.own(checkpoint):
         return []
     narrow = any(scheme.bits <= prefill.MAX_BITS for scheme in schemes_of(checkpoint))
-    return prefill.variants("--plugin torchao", device) if narrow else ["--plugin torchao"]
+    flags = "--plugin torchao"
+    return head.also(prefill.variants(flags, device) if narrow else [flags])
 
 
 @hookimpl
@@ -149,6 +152,11 @@ def accel_experts(
     if layer.stored is not None:
         return _FORMATS.new_experts(settings, layer)
     return plugin.experts_on_load(settings, engine, layer, parse(settings.get("torchao_config")))
+
+
+@hookimpl
+def accel_head(layer: HeadLayer) -> LinearImplementation:
+    return head.new(layer)
 
 
 @hookimpl

@@ -9,7 +9,9 @@ from sglang_accel_plugins import (
     EngineInfo,
     ExpertsImplementation,
     ExpertsLayer,
+    HeadLayer,
     LeftAlone,
+    LinearImplementation,
     LinearLayer,
     ModelFiles,
     Option,
@@ -19,7 +21,7 @@ from sglang_accel_plugins import (
     hookimpl,
 )
 from sglang_accel_plugins.core.requirements import device_problems, library_problems
-from sglang_accel_plugins.quant import plugin, prefill
+from sglang_accel_plugins.quant import head, plugin, prefill
 from sglang_accel_plugins.quant.formats import wna16
 from sglang_accel_plugins.quant.formats.base import Tensors, Weights
 from sglang_accel_plugins.quant.scheme import Scheme
@@ -33,7 +35,7 @@ def _schemes(checkpoint: Checkpoint) -> set[Scheme]:
 
 @hookimpl
 def accel_options() -> Iterable[Option]:
-    return [prefill.OPTION]
+    return [prefill.OPTION, head.OPTION]
 
 
 @hookimpl
@@ -52,7 +54,7 @@ def accel_variants(checkpoint: Checkpoint | None, device: str) -> list[str]:
     if not (own := _FORMATS.own(checkpoint)) or own.not_served:
         return []
     narrow = any(scheme.bits <= prefill.MAX_BITS for scheme in _schemes(own))
-    return prefill.variants("--plugin wna16", device) if narrow else ["--plugin wna16"]
+    return head.also(prefill.variants("--plugin wna16", device) if narrow else ["--plugin wna16"])
 
 
 @hookimpl
@@ -81,6 +83,11 @@ def accel_stored_linear(settings: Settings, layer: LinearLayer) -> StoredLinear:
 @hookimpl
 def accel_experts(settings: Settings, layer: ExpertsLayer) -> ExpertsImplementation | LeftAlone:
     return _FORMATS.new_experts(settings, layer)
+
+
+@hookimpl
+def accel_head(layer: HeadLayer) -> LinearImplementation:
+    return head.new(layer)
 
 
 @hookimpl

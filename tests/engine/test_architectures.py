@@ -74,7 +74,8 @@ def load(host, names, folders):
         shared = ["--enable-multimodal"] if "Conditional" in name else []
         updates = [folders[name, "bad"], folders[name, "other"], folders[name, INT8]]
         cases[name, "stock"] = folders[name, INT8], shared, []
-        cases[name, INT8] = folders[name, INT8], [*shared, "--torchao-config", "int8wo"], updates
+        int8 = ["--torchao-config", "int8wo", "--quantize-head"]
+        cases[name, INT8] = folders[name, INT8], [*shared, *int8], updates
         cases |= {(name, form): (folders[name, form], shared, []) for form in FORMS[1:]}
     return host.load(cases)
 
@@ -110,6 +111,7 @@ def test_is_right_or_refused_with_the_cause(loaded, folders, name, form):
     [report] = result["report"].values()
     assert report["layers"] == len(result["held"]) >= 4
     assert_near(result["weights"], loaded[name, "stock"]["weights"], ERRORS[form])
+    assert report.get("quantized_head", 0) == (form == INT8), report["left_alone"]
     if form != KV_SCALES:
         stock = loaded[name, "stock"]["weights"]
         experts = {own.removesuffix(".w2_weight") for own in stock if own.endswith(".w2_weight")}

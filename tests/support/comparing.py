@@ -18,6 +18,7 @@ SUGGESTED = {  # For a 16-bit model, with the plugins that each turns on.
     "stock": [],
     FOUR_BITS: ["gemlite"],
     f"{FOUR_BITS} --torchao-prefill fp8": ["gemlite"],
+    f"{FOUR_BITS} --torchao-prefill fp8 --quantize-head": ["gemlite"],
     "--torchao-config int8wo": ["torchao"],
     "--torchao-config fp8dq-per_row": ["torchao"],
 }

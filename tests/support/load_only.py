@@ -67,9 +67,9 @@ def weights_of(model):
             }
         elif hasattr(method, "implementation"):
             values = decoded(method.implementation)
-            for start, shard in method.unquantized.items():
+            for start, shard in getattr(method, "unquantized", {}).items():
                 values[start : start + len(shard)] = shard
-            weights[f"{name}.weight"] = values
+            weights[f"{name}.weight"] = values  # Also for an embedding that is tied to it.
     for name, module in model.named_modules():
         if getattr(module, "is_kv_shared_layer", False):  # Its own k and v are never written.
             weights[f"{name}.qkv_proj.weight"] = weights[f"{name}.qkv_proj.weight"][: module.q_size]
@@ -100,6 +100,10 @@ def state_of(runner):
     from sglang_accel_plugins.core.report import join_stages
     from sglang_accel_plugins.host.loading.load import Load
 
+    held = {
+        name: getattr(getattr(module, "quant_method", None), "implementation", None)
+        for name, module in runner.model.named_modules()
+    }
     return {
         "weights": weights_of(runner.model),
         "kv_scales": {
@@ -107,11 +111,7 @@ def state_of(runner):
             for name, module in runner.model.named_modules()
             if isinstance(module, RadixAttention)
         },
-        "held": [
-            name
-            for name, module in runner.model.named_modules()
-            if hasattr(getattr(module, "quant_method", None), "implementation")
-        ],
+        "held": [*{id(own): name for name, own in held.items() if own}.values()],
         "report": join_stages([Load.finished.report]),
     }
 

@@ -42,6 +42,17 @@ def load(folder, bits=None, group=64, ranks=1, dtype=torch.float32, device="cpu"
     return model
 
 
+def with_8_bit_head(model):
+    """Each group of 128 is rounded onto 256 values, from its least to its largest."""
+    weight = model.lm_head.weight.data
+    groups = weight.unflatten(1, (-1, math.gcd(128, weight.shape[1]))).float()
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    step = ((high - low) / 255).to(weight.dtype).float()
+    rounded = ((groups - low) / step).round().clamp(0, 255) * step + low
+    model.lm_head.weight = torch.nn.Parameter(rounded.flatten(1).to(weight.dtype), False)
+    return model
+
+
 def with_fp8_prefill(model, ranks=1):
     """Past 128 tokens, each rank rounds its part of a projection's input and weight to FP8."""
 

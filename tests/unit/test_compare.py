@@ -139,6 +139,7 @@ def test_what_this_machine_cannot_run_is_not_tried(llama, monkeypatch, capsys):
         requirements, "installed_version", lambda n: None if n in missing else real(n)
     )
     schemes = [f"--torchao-config {name}" for name in ("int4wo-64", "int8wo", "int8dq")]
+    schemes.insert(1, f"{schemes[0]} --quantize-head")
     assert list(planned(llama, device="cuda")) == ["stock", *schemes]
     assert "Not trying gemlite. gemlite is missing. Run: pip" in capsys.readouterr().err
 
@@ -146,7 +147,8 @@ def test_what_this_machine_cannot_run_is_not_tried(llama, monkeypatch, capsys):
 def test_fp8_checkpoint(tmp_path, capsys):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quant_algo": "FP8"}))
     again = "--torchao-config gemlite-32-4-64"
-    ours = [again, f"{again} --torchao-prefill fp8", "--plugin modelopt-fp8"]
+    fastest = (f"{again} --torchao-prefill fp8", "--plugin modelopt-fp8")
+    ours = [again, *(f"{flags}{head}" for flags in fastest for head in ("", " --quantize-head"))]
     alone = planned(tmp_path)
     assert list(alone) == ["stock", *ours]
     assert alone["stock"].serving[-2:] == ["--no-plugin", "modelopt-fp8"]
@@ -175,6 +177,7 @@ def test_torchao_checkpoint_needs_a_baseline():
     assert list(planned(INT4_CHECKPOINTS / "plain", baseline="original"))[1:] == [
         "--plugin torchao",
         "--plugin torchao --torchao-prefill fp8",
+        "--plugin torchao --torchao-prefill fp8 --quantize-head",
     ]
 
 

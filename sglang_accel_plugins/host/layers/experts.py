@@ -1,6 +1,5 @@
 """Which layers of MoE experts can be offered to plugins, and what they compute."""
 
-import functools
 import re
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from sglang_accel_plugins.expert_types import ExpertActivation, ExpertsLayer
 from sglang_accel_plugins.host import seams
+from sglang_accel_plugins.host.layers import lora
 from sglang_accel_plugins.settings import flag_of
 
 # These move experts' weights, or wrap the method that computes with them.
@@ -42,19 +42,8 @@ def obstacle(module: Any, has_bias: bool, loads_all_at_once: bool) -> str | None
 
 def _has_lora(resolved: Any) -> bool:
     """Adapters that target only attention leave the experts alone."""
-    if seams.MOE_RUNNER.get()().value.startswith("lora"):
-        return True
-    if not (resolved.enable_lora or resolved.lora_paths):
-        return False
-    targets = resolved.lora_target_modules or [
-        _targets_of(adapter.lora_path) for adapter in resolved.lora_paths
-    ]
-    return any(map(_MLP_TARGETS.search, targets))
-
-
-@functools.cache
-def _targets_of(adapter: str) -> str:
-    return str(seams.LORA_CONFIG.get()(adapter).target_modules)
+    has_runner = seams.MOE_RUNNER.get()().value.startswith("lora")
+    return has_runner or lora.may_target(resolved, _MLP_TARGETS)
 
 
 def _activation(config: Any) -> ExpertActivation | None:

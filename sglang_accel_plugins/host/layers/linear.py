@@ -54,7 +54,7 @@ def emptied_weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]
     for name, module in model.named_modules():
         if hasattr(getattr(module, "quant_method", None), "implementation"):
             for own, weight in module.named_parameters(name, recurse=False):
-                if own.endswith("weight"):
+                if own.endswith("weight") and not weight.numel():
                     yield own, weight
 
 
@@ -90,10 +90,14 @@ def ignores_own_keys_and_values(model: torch.nn.Module, name: str) -> bool:
     return shares and own in ("qkv_proj", "k_norm", "v_norm")
 
 
-def other_weights(model: torch.nn.Module) -> Iterator[str]:
+def other_weights(model: torch.nn.Module, without_head: bool) -> Iterator[str]:
     """A reason for each GEMM in the model that is neither a linear layer nor experts."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, seams.EMBEDDING.get()) or name.endswith("lm_head"):
-            yield "the embedding and the head stay 16-bit"
+        is_head = isinstance(module, seams.HEAD.get()) or name.endswith("lm_head")
+        if is_head or isinstance(module, seams.EMBEDDING.get()):
+            if not without_head:
+                yield "the embedding and the head stay 16-bit"
+            elif not is_head:
+                yield "the embedding stays 16-bit"
         elif isinstance(module, torch.nn.Linear):
             yield "a plain torch.nn.Linear, which the host does not let us replace"

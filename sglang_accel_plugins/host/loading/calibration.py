@@ -20,9 +20,13 @@ from sglang_accel_plugins.host import flags, seams
 from sglang_accel_plugins.host.calibration import plan, prefill
 from sglang_accel_plugins.host.calibration.cache import Statistics, StatisticsCache
 from sglang_accel_plugins.host.loading.model_weights import ModelWeights
+from sglang_accel_plugins.settings import QUANTIZE_HEAD
 from sglang_accel_plugins.utils.environment import cache_dir
 
 logger = logging.getLogger(__name__)
+
+_NO_EFFECT = ("calibration", QUANTIZE_HEAD)
+"""Options that are no part of the key. The text itself is."""
 
 
 class Calibration:
@@ -60,7 +64,7 @@ class Calibration:
             "config": config.hf_config.to_json_string(),
             "dtype": config.dtype,
             "text": self._plan.text,
-            "options": [option for option in settings.options if option[0] != "calibration"],
+            "options": [option for option in settings.options if option[0] not in _NO_EFFECT],
             "rank": (place.tp_rank, place.tp_size),
             "placement": seams.RESOLVED_ARGS.get()(self._runner.server_args).init_expert_location,
             "inputs": {name: _inputs(method.described) for name, method in self._methods.items()},

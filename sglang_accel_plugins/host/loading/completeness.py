@@ -11,7 +11,7 @@ import torch
 from sglang_accel_plugins.core import architectures
 from sglang_accel_plugins.errors import AccelError, abbreviated
 from sglang_accel_plugins.host import seams
-from sglang_accel_plugins.host.layers import linear
+from sglang_accel_plugins.host.layers import head, linear
 from sglang_accel_plugins.host.loading.writes import Writes
 from sglang_accel_plugins.layer_types import shard_names
 
@@ -57,17 +57,16 @@ class Completeness:
 
     def tie_head(self, writes: Writes, whole: bool) -> None:
         """Some of SGLang's models build a head of their own, though the config ties it."""
-        configs = (self._config.hf_config, self._config.hf_text_config)
-        if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
+        if not head.is_tied(self._config):
             return
         tables = [m for m in self._model.modules() if isinstance(m, seams.EMBEDDING.get())]
         heads = [table.weight for table in tables if isinstance(table, seams.HEAD.get())]
-        for head, table in itertools.product(heads, (table.weight for table in tables)):
-            alike = (head.shape, head.dtype) == (table.shape, table.dtype)
+        for own, table in itertools.product(heads, (table.weight for table in tables)):
+            alike = (own.shape, own.dtype) == (table.shape, table.dtype)
             # A partial update may bring a head that the checkpoint had in another call.
             follows = alike and (whole or self._copies_head)
-            if follows and writes.has_reached(table) and not writes.has_reached(head):
-                head.data.copy_(table.data)
+            if follows and writes.has_reached(table) and not writes.has_reached(own):
+                own.data.copy_(table.data)
                 self._copies_head = True
 
     def _missing_parameters(self, writes: Writes) -> Iterator[str]:

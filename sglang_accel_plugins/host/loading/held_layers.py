@@ -36,7 +36,7 @@ class HeldLayers:
                 active.leave_stored(reason)
         # Some models build their layers twice, and drop the first.
         active.keep_holders([module.quant_method.implementation for module in self.loaders])
-        for reason in linear.other_weights(model):
+        for reason in linear.other_weights(model, active.wants_head):
             active.withhold(reason, LinearLayer)
             if active.serves_checkpoint and not as_fp8:
                 active.leave_stored(reason)
@@ -46,6 +46,8 @@ class HeldLayers:
 
     def _why_left(self, name: str, module: Any, method: Any) -> str | None:
         """Why the plugin that serves the checkpoint does not get a module, if that counts."""
+        if self._active.wants_head and isinstance(module, seams.HEAD.get()):
+            return None  # It is counted when it is offered.
         if not self._as_fp8:
             is_linear = isinstance(module, seams.LINEAR.get())
             return linear.reason_to_withhold(module, name) or _UNQUANTIZED if is_linear else None
@@ -59,7 +61,7 @@ class HeldLayers:
         if not hasattr(method, "implementation"):
             if module.weight is not method.placeholder:  # A head that shares the embedding.
                 module.quant_method = seams.PLAIN_METHOD.get()()
-                return active.leave_stored(_UNQUANTIZED)
+                return None if active.wants_head else active.leave_stored(_UNQUANTIZED)
             method.implementation = active.new_stored(layer)
         else:
             if active.serves_checkpoint:

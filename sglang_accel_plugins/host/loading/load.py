@@ -87,7 +87,9 @@ class Load:
         runner = self._runner
         resolved = seams.RESOLVED_ARGS.get()(runner.server_args)
         if self.weights:
-            self.weights.layers.settle(dummy=runner.load_config.load_format == "dummy")
+            self.weights.layers.settle(dummy := runner.load_config.load_format == "dummy")
+            if dummy and self.weights.head:
+                self.weights.head.fill_at_random()
             self.weights.expects_whole = False
             if self._checkpoint:
                 self.active.close_stored(self._count_decoded(self.weights.decoded))

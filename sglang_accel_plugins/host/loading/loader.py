@@ -42,6 +42,11 @@ def are_codes(tensor: torch.Tensor) -> bool:
     return tensor.itemsize < 2 or not tensor.is_floating_point()
 
 
+def refuse_codes(tensor: torch.Tensor, name: object, cause: str) -> None:
+    if are_codes(tensor):
+        raise AccelError(f"The checkpoint holds {name} as {tensor.dtype}, {cause}.")
+
+
 class WeightLoader:
     """Becomes the `weight_loader` of a layer's empty `weight`."""
 
@@ -138,15 +143,13 @@ class WeightLoader:
                 self._on_loaded()
 
     def _take_plain(self, origin: Origin | None, loaded: torch.Tensor, write: Write) -> None:
-        if are_codes(loaded):
-            if not self._is_stored:
-                cause = "so it is already quantized. Use the 16-bit checkpoint"
-            elif origin and origin.is_encoded:
-                cause = "but an update cannot change which layers are in FP8"
-            else:
-                cause = "which is not the format that its config names"
-            name = origin or self.layer.name
-            raise AccelError(f"The checkpoint holds {name} as {loaded.dtype}, {cause}.")
+        if not self._is_stored:
+            cause = "so it is already quantized. Use the 16-bit checkpoint"
+        elif origin and origin.is_encoded:
+            cause = "but an update cannot change which layers are in FP8"
+        else:
+            cause = "which is not the format that its config names"
+        refuse_codes(loaded, origin or self.layer.name, cause)
         matrix = write(loaded, self._blank() if self._partial is None else self._partial)
         if not self._take_shards(matrix, origin):  # NaN can look like a blank.
             check_finite(self.layer.name, loaded, origin)

@@ -12,7 +12,7 @@ from sglang_accel_plugins.core.active_plugins import ActivePlugins
 from sglang_accel_plugins.errors import AccelError, explain
 from sglang_accel_plugins.host import seams
 from sglang_accel_plugins.host.layers.linear import layer_number
-from sglang_accel_plugins.host.loading import encoded, origins
+from sglang_accel_plugins.host.loading import encoded, head_loader, origins
 from sglang_accel_plugins.host.loading.completeness import Completeness
 from sglang_accel_plugins.host.loading.detection import builds_as_fp8
 from sglang_accel_plugins.host.loading.fp8_scales import Fp8Scales
@@ -33,6 +33,7 @@ class ModelWeights:
     ) -> None:
         self._model, self._active = model, active
         self.layers = HeldLayers(model, active, as_fp8 := builds_as_fp8(checkpoint))
+        self.head = head_loader.offer(model, model_config, active) if active.wants_head else None
         static = checkpoint is not None and checkpoint.algorithm == "FP8"
         self.fp8 = Fp8Scales(model, self.layers.loaders, static) if as_fp8 else None
         has_scales = as_fp8 or (checkpoint.kv_cache if checkpoint else active.reads_checkpoint)
@@ -88,12 +89,16 @@ class ModelWeights:
         with contextlib.ExitStack() as stack:
             for loader in self.layers.loaders.values():
                 stack.enter_context(loader.loading(trial))
+            if self.head:
+                stack.enter_context(self.head.loading(trial, whole))
             result = self._watch(load, self._fitting(tensors) if trial else tensors, writes, trial)
             if whole:
                 for loader in self.layers.loaders.values():
                     loader.check_loaded()
                 self._completeness.check(writes)
                 self._destinations = writes.destinations
+        if self.head and not trial:
+            self.head.follow_tied_weight(writes)
         if self.fp8:
             self.fp8.deliver(writes, whole, trial)
         if self.kv_scales:

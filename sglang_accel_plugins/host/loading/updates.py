@@ -93,6 +93,8 @@ def _update_from_tensors(
             raise _Refused(f"The load format 'direct' cannot convert {ours[0]}. Drop the format.")
         _agree(lambda: weights.try_update(tensors, functools.partial(load_directly, model)))
         load_directly(model, tensors)
+        if weights.head:
+            weights.head.follow_tied_weight()
 
     try:
         with (
