@@ -18,4 +18,5 @@ def test_captured_graphs_use_an_updated_head(either_host, tmp_path, tied):
     given = (models.prompts(*range(40, 52)), [from_disk(new)])
     answers, report, _ = scores(either_host, old, *given, plugin="wna16", quantize_head=True)
     assert (report["wna16"]["backend"], report["wna16"]["quantized_head"]) == ("triton", 1)
-    assert_within_rounding("8-bit head", answers, reference.with_8_bit_head(wna16.load(new)))
+    (model := wna16.load(new)).lm_head.half()  # The engine rounds the head from its own dtype.
+    assert_within_rounding("8-bit head", answers, reference.with_8_bit_head(model))
