@@ -5,8 +5,8 @@ from sglang_accel_plugins.settings import QUANTIZE_HEAD, Option
 
 OPTION = Option(
     QUANTIZE_HEAD,
-    "Hold the model's head in 8 bits, which speeds up decoding. It is for a --torchao-config, or a "
-    "checkpoint that a plugin serves.",
+    "Hold the model's head in 8 bits, so that each decode step reads less. It is for a "
+    "--torchao-config, or a checkpoint that a plugin serves.",
     bool,
     for_checkpoints=True,
 )
