@@ -7,7 +7,7 @@ import torch
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
 
 from sglang_accel_plugins.host import seams
-from sglang_accel_plugins.host.layers import lora
+from sglang_accel_plugins.host.layers import linear, lora
 from sglang_accel_plugins.layer_types import LinearImplementation
 
 _LORA_TARGETS = re.compile(r"all|lm_head|output|unembed")
@@ -35,11 +35,7 @@ def find(model: torch.nn.Module, model_config: Any) -> dict[str, Any]:
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, seams.EMBEDDING.get() | torch.nn.Embedding)
     }
-    heads = [
-        module
-        for name, module in tables.items()
-        if isinstance(module, seams.HEAD.get()) or name.endswith("lm_head")
-    ]
+    heads = [module for name, module in tables.items() if linear.is_head(name, module)]
     if not heads and is_tied(model_config):
         heads = [module for name, module in tables.items() if name.endswith("embed_tokens")]
     weights = {id(getattr(module, "weight", None)) for module in heads}

@@ -90,14 +90,18 @@ def ignores_own_keys_and_values(model: torch.nn.Module, name: str) -> bool:
     return shares and own in ("qkv_proj", "k_norm", "v_norm")
 
 
+def is_head(name: str, module: torch.nn.Module) -> bool:
+    """A tied head may be the embedding itself, under a second name."""
+    return isinstance(module, seams.HEAD.get()) or name.endswith("lm_head")
+
+
 def other_weights(model: torch.nn.Module, without_head: bool) -> Iterator[str]:
     """A reason for each GEMM in the model that is neither a linear layer nor experts."""
     for name, module in model.named_modules(remove_duplicate=False):
-        is_head = isinstance(module, seams.HEAD.get()) or name.endswith("lm_head")
-        if is_head or isinstance(module, seams.EMBEDDING.get()):
+        if is_head(name, module) or isinstance(module, seams.EMBEDDING.get()):
             if not without_head:
                 yield "the embedding and the head stay 16-bit"
-            elif not is_head:
+            elif not is_head(name, module):
                 yield "the embedding stays 16-bit"
         elif isinstance(module, torch.nn.Linear):
             yield "a plain torch.nn.Linear, which the host does not let us replace"
