@@ -1,4 +1,4 @@
-"""Fill the tuning cache for a model, ahead of deployment."""
+"""Measure which kernels are fastest for a model, and keep that for later starts."""
 
 import argparse
 import os
@@ -27,8 +27,7 @@ def new_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str]) -> int:
     options, flags = host_flags.parse(new_parser(), arguments)
-    if options.force:
-        os.environ[environment.RETUNE] = "1"
+    os.environ[environment.RETUNE if options.force else environment.TUNE] = "1"
 
     with engine.running([*_FLAGS, *host_flags.prepare(flags)]) as running:
         report = running.get_server_info()["accel_plugins"]

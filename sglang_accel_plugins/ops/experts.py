@@ -7,7 +7,7 @@ import torch
 from sglang_accel_plugins.expert_types import ExpertActivation
 from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.layout import dense, round_up
-from sglang_accel_plugins.kernels.moe import grouped, tiles
+from sglang_accel_plugins.kernels.moe import cluster, grouped, tiles
 from sglang_accel_plugins.kernels.moe.fp8_operands import BLOCK_K
 from sglang_accel_plugins.kernels.moe.reference import Projection
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
@@ -96,8 +96,15 @@ def _experts(
         halves = (slice(len(x) // 2), slice(len(x) // 2, None))
         rest: Any = (counters, bits, kind, fp8_prefill, all_experts, scale, *activation)
         return torch.cat([_experts(x[own], ids[own], _rows(tensors, own), *rest) for own in halves])
-    chosen = tiles.choose(down.weight, len(x), ids.shape[1], all_experts, gpu.is_hopper())
-    return run(dense(x), dense(ids.int()), gate_up, down, chosen, counters)
+    x, ids, hardware = dense(x), dense(ids.int()), gpu.hardware()
+    chosen = tiles.choose(down.weight, len(x), ids.shape[1], all_experts, hardware.is_hopper)
+    # With expert parallelism, most of the cluster GEMM's SMs would multiply skipped slots.
+    suits_clusters = (
+        hardware.is_hopper and not chosen.sorts and len(down.weight.words) >= all_experts
+    )
+    if suits_clusters and (both := cluster.choose(gate_up, down, ids, hardware.sms)):
+        return both[1](both[0](x, ids, gate_up), ids, down)
+    return run(x, ids, gate_up, down, chosen, counters)
 
 
 def _rows(tensors: list[Any], tokens: slice) -> list[Any]:

@@ -4,12 +4,21 @@ from typing import Any
 
 import torch
 
+from sglang_accel_plugins.kernels.cluster.tile import Tile
 from sglang_accel_plugins.kernels.layout import dense
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.norm_act.fp8_tokens import CARRIER
 from sglang_accel_plugins.kernels.norm_act.reference import FP8
-from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
+from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
+from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS, w8a8, wna16
 from sglang_accel_plugins.ops.registry import register
+from sglang_accel_plugins.tuning.plans import pick
+
+
+def _feeds_clusters(m: int, width: int) -> bool:
+    """The cluster GEMM gains from an early start. Other kernels would crowd onto a few SMs."""
+    plans: tuple[Any, ...] = (*wna16.PLANS.items(), *w8a8.PLANS.items())
+    return all(isinstance(pick(plan, m), Tile) for shape, plan in plans if shape.k == width)
 
 
 def _norm(
@@ -27,7 +36,9 @@ def _norm(
     if not len(x):
         return _norm_like(x, residual, fp8_prefill, static_scale)
     given = (dense(x), None if residual is None else dense(residual), dense(weight), epsilon)
-    out, *total = launch.rms_norm(*given, fp8_prefill and len(x) > MAX_16_BIT_TOKENS, static_scale)
+    carried = fp8_prefill and len(x) > MAX_16_BIT_TOKENS
+    early = len(x) <= MAX_PDL_TOKENS and _feeds_clusters(*x.shape)
+    out, *total = launch.rms_norm(*given, carried, static_scale, early)
     return [out.view(CARRIER) if fp8_prefill else out, *total]
 
 

@@ -1,11 +1,14 @@
 """How kernels for FP8 and int8 weights are checked and timed."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
+from sglang_accel_plugins.kernels.gpu import Hardware
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
+from sglang_accel_plugins.kernels.w8a8.cluster import Cluster
 from sglang_accel_plugins.kernels.w8a8.gemm import (
     FALLBACK,
     Dequantize,
@@ -22,18 +25,18 @@ from sglang_accel_plugins.tuning.plans import Plan
 from sglang_accel_plugins.tuning.timing import copies_to_outgrow_cache
 from sglang_accel_plugins.tuning.tuner import NotAtThisSize, Tuner
 
-_MAX_TILES_TO_SPLIT = 256  # More tiles fill the GPU without split-K.
-
 
 class W8a8Tuner(Tuner[W8a8Kernel]):
-    kinds = (SplitK, Gated, ScaledMm, Dequantize)
+    kinds = (Cluster, SplitK, Gated, ScaledMm, Dequantize)
 
-    def __init__(self, sample: Callable[[int], Gemm], alike: Sequence[ByteWeight]) -> None:
+    def __init__(
+        self, sample: Callable[[int], Gemm], alike: Sequence[ByteWeight], gpu: Hardware
+    ) -> None:
         """`sample` makes a call of M random tokens. Timing cycles through the weights `alike`."""
         self._sample, self._alike = functools.cache(sample), alike
         self._shape = Shape.of(call := self._sample(1))
         name = str(self._shape)
-        super().__init__(name, name, name, candidates(self._shape.form))
+        super().__init__(name, name, candidates(call, gpu))
         self._counters = new_tile_counters(call.x.device)
         self._expected: dict[int, torch.Tensor] = {}
 
@@ -48,9 +51,18 @@ class W8a8Tuner(Tuner[W8a8Kernel]):
     def fits(self, kernel: W8a8Kernel, m: int) -> bool:
         return kernel.fits(self._sample(1), m)
 
+    def compilations(self, kernel: W8a8Kernel) -> Mapping[Hashable, Callable[[], object]]:
+        call = self._sample(1)
+        if isinstance(kernel, Cluster):
+            return kernel.compilations(kernel.operands(call))
+        if not isinstance(kernel, SplitK):
+            return {}
+        return {replace(kernel, split_k=1): functools.partial(kernel, call, self._counters)}
+
     def is_right(self, kernel: W8a8Kernel, m: int) -> bool:
+        family = kernel.family if isinstance(kernel, Cluster) else [kernel]
         try:
-            return self.matches(kernel(self._sample(m), self._counters))
+            return all(self.matches(each(self._sample(m), self._counters)) for each in family)
         except RuntimeError as error:
             if lacks_kernel(error):
                 raise NotAtThisSize from error
@@ -60,12 +72,6 @@ class W8a8Tuner(Tuner[W8a8Kernel]):
         """Also the fallback for cuBLAS, which must not have to compile during a request."""
         has_fallback = ScaledMm() not in plan.values() or self.passes(FALLBACK, 1)
         return bool(has_fallback) and super().validate(plan)
-
-    def worth_timing(self, kernel: W8a8Kernel, m: int) -> bool:
-        if isinstance(kernel, SplitK) and kernel.split_k > 1:
-            down, across = kernel.tiles(self._sample(1), m)
-            return down * across <= _MAX_TILES_TO_SPLIT
-        return True
 
     def calls(self, kernel: W8a8Kernel, m: int) -> Sequence[Callable[[], object]]:
         call, alike = self._sample(m), self._alike

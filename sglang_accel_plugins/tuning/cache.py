@@ -50,6 +50,6 @@ class TuningCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(path, self._key | {"shape": shape, "plan": plan})
         except OSError as error:
-            logger.warning("Cannot store %s, so the next start tunes again: %s", path, error)
+            logger.warning("Cannot store %s, so the next start goes without it: %s", path, error)
             return False
         return True

@@ -2,8 +2,7 @@
 
 import functools
 import json
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,13 +11,10 @@ from tqdm import tqdm
 
 from sglang_accel_plugins.errors import AccelError
 from sglang_accel_plugins.tuning.cache import TuningCache
-from sglang_accel_plugins.tuning.plans import Plan, write_plan
-from sglang_accel_plugins.tuning.shipped import shipped_plan
+from sglang_accel_plugins.tuning.plans import write_plan
 from sglang_accel_plugins.tuning.tuner import Tuner
 from sglang_accel_plugins.utils import environment
 from sglang_accel_plugins.utils.versions import installed_versions
-
-logger = logging.getLogger(__name__)
 
 _TIMEOUT = timedelta(hours=1)  # A rank that fails ends the whole engine anyway.
 
@@ -26,7 +22,7 @@ _TIMEOUT = timedelta(hours=1)  # A rank that fails ends the whole engine anyway.
 def make_plans(
     plugin: str, libraries: Iterable[str], tuners: Sequence[Callable[[], Tuner[Any]]]
 ) -> dict[str, Any]:
-    """Take each plan from the cache, else a shipped table, else tune. Returns keys for the report.
+    """Take each plan from the cache, else the heuristic, or tune if asked. Returns report keys.
 
     Tuners are made one at a time, since each holds large tensors.
     """
@@ -36,7 +32,7 @@ def make_plans(
     for new_tuner in tqdm(tuners, desc="Preparing kernels", delay=2):
         tuner = new_tuner()
         key = f"{plugin}/{cache.folder.name}/{tuner.file}"
-        chosen, is_own = _decided_once(key, functools.partial(_choose, tuner, cache, gpu))
+        chosen, is_own = _decided_once(key, functools.partial(_choose, tuner, cache))
         plan = tuner.read(chosen["plan"])
         if not is_own and not tuner.validate(plan):
             raise AccelError(f"Another rank's kernels for {tuner.name} are wrong on this GPU.")
@@ -56,23 +52,14 @@ def make_plans(
     }
 
 
-def _choose(tuner: Tuner[Any], cache: TuningCache, gpu: str) -> dict[str, Any]:
-    for plan in () if environment.retune() else _stored_plans(tuner, cache, gpu):
-        if tuner.validate(plan):
-            return {"plan": write_plan(plan), "tuned": False}
-    if not tuner.validate(plan := tuner.tune()):
+def _choose(tuner: Tuner[Any], cache: TuningCache) -> dict[str, Any]:
+    plan = None if environment.retune() else cache.get(tuner.file, tuner.read)
+    if plan and tuner.validate(plan):
+        return {"plan": write_plan(plan), "tuned": False}
+    tunes = environment.tune()
+    if not tuner.validate(plan := tuner.tune() if tunes else tuner.guess()):
         raise AccelError(f"The kernels for {tuner.name} are wrong at other token counts.")
-    return {"plan": write_plan(plan), "tuned": True}
-
-
-def _stored_plans(tuner: Tuner[Any], cache: TuningCache, gpu: str) -> Iterator[Plan[Any]]:
-    if plan := cache.get(tuner.file, tuner.read):
-        yield plan
-    if shipped := shipped_plan(gpu, tuner.table_key):
-        try:
-            yield tuner.read(shipped)
-        except ValueError as error:
-            logger.warning("Ignoring the shipped plan for %s: %s", tuner.name, error)
+    return {"plan": write_plan(plan), "tuned": tunes}
 
 
 def _decided_once(key: str, decide: Callable[[], Any]) -> tuple[Any, bool]:

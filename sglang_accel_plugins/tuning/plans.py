@@ -11,7 +11,7 @@ settings in order, so changing either needs a migration."""
 Plan = dict[int, Kernel]
 """By the largest M that each kernel serves, ascending. The last serves any larger M too."""
 Candidates = Mapping[int, Sequence[Kernel]]
-"""What the tuner tries for each range. Stored plans do not depend on these."""
+"""What may serve each range, with the heuristic's choice first. Stored plans need not be here."""
 
 _NUMBER = re.compile(r"[1-9][0-9]{0,3}")
 

@@ -1,13 +1,15 @@
-"""Find the fastest right kernels for one shape, and validate plans for it."""
+"""Choose right kernels for one shape, by the heuristic or by timing, and validate plans for it."""
 
 import functools
+import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import Generic
 
 from sglang_accel_plugins.errors import AccelError, explain
+from sglang_accel_plugins.tuning.parallel import in_parallel
 from sglang_accel_plugins.tuning.plans import Candidates, Kernel, Plan, pick, read_plan, spell
 from sglang_accel_plugins.tuning.timing import GraphTimer
 
@@ -28,11 +30,9 @@ class Tuner(ABC, Generic[Kernel]):
     min_m = 1
     """Another plan serves fewer tokens."""
 
-    def __init__(
-        self, name: str, file: str, table_key: str, candidates: Candidates[Kernel]
-    ) -> None:
-        """The shape's names in the report, in the cache and in the shipped tables."""
-        self.name, self.file, self.table_key = name, file, table_key
+    def __init__(self, name: str, file: str, candidates: Candidates[Kernel]) -> None:
+        """The shape's names in the report and in the cache."""
+        self.name, self.file = name, file
         self.candidates = candidates
         self._failed: set[Kernel] = set()
 
@@ -52,8 +52,14 @@ class Tuner(ABC, Generic[Kernel]):
     def adopt(self, plan: Plan[Kernel]) -> None:
         """Make it the plan that the operator uses."""
 
-    def worth_timing(self, kernel: Kernel, m: int) -> bool:
-        return True
+    @abstractmethod
+    def compilations(self, kernel: Kernel) -> Mapping[Hashable, Callable[[], object]]:
+        """What compiles the kernel, in any thread. Kernels that share a binary share its key."""
+
+    def _compile(self, kernels: Iterable[Kernel]) -> None:
+        """In parallel. A failure shows again when the kernel runs, and is reported then."""
+        jobs = {key: job for kernel in kernels for key, job in self.compilations(kernel).items()}
+        in_parallel(jobs.values())
 
     @functools.cached_property
     def _timer(self) -> GraphTimer:
@@ -75,6 +81,7 @@ class Tuner(ABC, Generic[Kernel]):
 
         The candidates' edges count too, since kernels compile differently between those.
         """
+        self._compile(plan.values())
         edges = {self.min_m - 1, *self.candidates, *plan}
         sizes = sorted({m for edge in edges for m in (edge, edge + 1)})
         return all(
@@ -83,15 +90,29 @@ class Tuner(ABC, Generic[Kernel]):
             if self.min_m <= m <= max(edges)
         )
 
+    def _fitting(self, m: int) -> Iterator[Kernel]:
+        return (kernel for kernel in self.candidates[m] if self.fits(kernel, m))
+
+    def _right(self, m: int, most: int | None = None) -> list[Kernel]:
+        passing = (kernel for kernel in self._fitting(m) if self.passes(kernel, m))
+        if not (right := list(itertools.islice(passing, most))):
+            raise AccelError(
+                f"No kernel multiplies {self.name} correctly at {m} tokens. "
+                "The warnings above say why."
+            )
+        return right
+
+    def guess(self) -> Plan[Kernel]:
+        """The first right candidate of each range. Nothing is timed."""
+        self._compile(k for m in self.candidates for k in itertools.islice(self._fitting(m), 1))
+        runs = itertools.groupby(self.candidates, key=lambda m: self._right(m, 1)[0])
+        return {max(edges): kernel for kernel, edges in runs}
+
     def tune(self) -> Plan[Kernel]:
+        self._compile(kernel for m in self.candidates for kernel in self._fitting(m))
         plan = {}
-        for m, kernels in self.candidates.items():
-            worthy = [k for k in kernels if self.fits(k, m) and self.worth_timing(k, m)]
-            if not (right := [kernel for kernel in worthy if self.passes(kernel, m)]):
-                raise AccelError(
-                    f"No kernel multiplies {self.name} correctly at {m} tokens. "
-                    "The warnings above say why."
-                )
+        for m in self.candidates:
+            right = self._right(m)
             # Other work on the GPU only ever adds time, and must not knock a kernel out.
             finalists = sorted(right, key=lambda kernel: min(self.times(kernel, m, 2)))[:3]
             plan[m] = min(finalists, key=lambda kernel: median(self.times(kernel, m, 9)))

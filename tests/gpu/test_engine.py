@@ -51,7 +51,9 @@ def check(host, folder, scheme, dtype, settings, variables=None):
 
 def test_with_cuda_graphs_then_a_warm_restart_without_them(old_host, trained, tmp_path):
     cache = {"SGLANG_ACCEL_CACHE_DIR": str(tmp_path)}
-    cold, _ = check(old_host, trained, "gemlite-32-4-64", "float16", {}, cache)
+    cold, _ = check(
+        old_host, trained, "gemlite-32-4-64", "float16", {}, cache | {"SGLANG_ACCEL_TUNE": "1"}
+    )
     warm, _ = check(old_host, trained, "gemlite-32-4-64", "float16", NO_GRAPHS, cache)
     assert (cold["tuned"], warm["tuned"]) == (4, 0)
     assert (cold["calibration"], warm["calibration"]) == ("measured", "cached")

@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 import torch
 import transformers
-import triton
 
 from sglang_accel_plugins import ExpertActivation, ExpertsLayer, Routed
 from sglang_accel_plugins.gemlite.scheme import parse
@@ -18,10 +17,11 @@ from sglang_accel_plugins.quant.layers.experts import Wna16Experts
 from tests.engine.test_quantize_int4 import as_saved, write
 from tests.support import architectures, calibrated, experts, models, one_gpu, packages, reference
 from tests.support.engines import GPU, from_disk, request
+from tests.support.every_kernel import forbid_compiling
 
 pytestmark = pytest.mark.gpu
 
-TOKENS = (1, 2, 5, 17, 64, 128, 129, 257, 1000, 8192)
+TOKENS = (1, 2, 3, 5, 8, 9, 17, 64, 128, 129, 257, 1000, 8192)
 GPT_OSS = {"activation": ExpertActivation("silu", True, 1.702, 1.0), "has_bias": True}
 # A scheme, FP8 prefill, and what differs from `new`.
 LAYERS = {
@@ -34,6 +34,16 @@ LAYERS = {
         "gemlite-4-64",
         True,
         {"experts": 4, "all_experts": 4, "top_k": 2, "intermediate": 4096},
+    ),
+    "many experts": (
+        "gemlite-4-64",
+        False,
+        {"experts": 128, "all_experts": 128, "top_k": 8, "hidden": 1056, "intermediate": 768},
+    ),
+    "8 bits with SiLU": (
+        "int8wo",
+        False,
+        {"dtype": torch.float16, "intermediate": 352, "top_k": 3},
     ),
     "int8": ("int8wo", False, {"activation": ExpertActivation("relu2", False)}),
     "8 bits in groups": ("gemlite-8-32", False, {"activation": ExpertActivation("gelu")}),
@@ -85,12 +95,24 @@ def test_kernels_are_right_repeatable_and_compiled_at_start_up(name, general, mo
     if general:
         monkeypatch.setattr(gpu, "is_hopper", lambda: False)
     experts_warm_up.warm_up("gemlite", [own := new(*LAYERS[name])])
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
+    forbid_compiling(monkeypatch)
     for tokens in TOKENS:
         for call in calls(own.layer, tokens):
             torch.full((1 << 27,), torch.nan, device="cuda")  # Memory that is not written shows.
             assert_right(own, call, out := own.apply(call))
             assert torch.equal(own.apply(call), out)
+
+
+@pytest.mark.parametrize(
+    "name", ["4 bits", "a few large experts", "many experts", "8 bits with SiLU"]
+)
+def test_one_token_runs_on_the_cluster_gemm(name):
+    own = new(*LAYERS[name])
+    call = next(calls(own.layer, 1))
+    with torch.profiler.profile() as profile:
+        own.apply(call)
+    names = [event.name for event in profile.events()]
+    assert names.count("experts_cluster_gemm") == 2 * gpu.is_hopper()
 
 
 @pytest.mark.parametrize("tokens", [1, 32, 1024])

@@ -2,16 +2,19 @@
 
 import pytest
 import torch
-import triton
 
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.w8a8 import reference
+from sglang_accel_plugins.kernels.w8a8.cluster import Cluster
 from sglang_accel_plugins.kernels.w8a8.gemm import Dequantize, Gated, ScaledMm, SplitK
 from sglang_accel_plugins.ops.w8a8 import PLANS, Shape
+from sglang_accel_plugins.ops.w8a8_candidates import candidates
 from sglang_accel_plugins.quant.layers.warm_up import sample_call
 from sglang_accel_plugins.tuning.plans import pick
 from sglang_accel_plugins.utils import environment
 from tests.support import fp8
+from tests.support.every_kernel import forbid_compiling, ours
 from tests.support.fp8_layers import INPUT_SCALE, loaded_linear
 from tests.support.layers import warm_up
 
@@ -105,6 +108,22 @@ def test_every_kind_of_gemm(dtype, algorithm, shape):
 
 
 @both_types
+@pytest.mark.parametrize("algorithm", [fp8.STATIC, fp8.PER_TOKEN])
+def test_every_tile_of_the_cluster_gemm(dtype, algorithm):
+    if not gpu.is_hopper():
+        pytest.skip("needs a Hopper GPU")
+    linear, weight = loaded_linear(algorithm, 1152, (1040, 48, 48), dtype, "cuda")
+    offered, ran = candidates(sample_call(linear, None, 1), gpu.hardware()), 0
+    for rows in (1, 9, 37, 129, 1500):
+        x, bias = with_outliers(rows, 1152, dtype), with_outliers(1, len(weight), dtype)[0]
+        call = reference.Gemm(*rounded_input(x, algorithm), linear.weight, bias, dtype)
+        for kernel in (each for each in pick(offered, rows) if isinstance(each, Cluster)):
+            assert_gemm(kernel(call, linear.counters), x, algorithm, weight, kernel, bias)
+            ran += 1
+    assert ran >= 10
+
+
+@both_types
 def test_each_fp8_value_is_widened_exactly(dtype):
     codes = torch.arange(256, device="cuda", dtype=torch.uint8).view(fp8.FP8)
     codes = codes.float().nan_to_num(0).to(fp8.FP8).view(4, 64)
@@ -122,14 +141,17 @@ def test_each_fp8_value_is_widened_exactly(dtype):
         (ScaledMm(), 37),
         (SplitK(16, 64, 64, 4, 4, 1), 37),
         (SplitK(32, 128, 64, 4, 3, 3), 37),
+        (Cluster(32, 64, 256, 4, 2, 2), 37),
+        (Cluster(128, 192, 128, 12, 1, 1), 9000),
     ],
     ids=str,
 )
 def test_gated_gemm(kernel, rows):
-    linear, weight = loaded_linear(fp8.STATIC, 1216, (400, 400), torch.float16, "cuda")
-    x, scale = with_outliers(rows, 1216, torch.float16), torch.full((1,), 0.01, device="cuda")
+    k = 1152 if isinstance(kernel, Cluster) else 1216
+    linear, weight = loaded_linear(fp8.STATIC, k, (400, 400), torch.float16, "cuda")
+    x, scale = with_outliers(rows, k, torch.float16), torch.full((1,), 0.01, device="cuda")
     call = reference.Gemm(*rounded_input(x, fp8.STATIC), linear.weight, None, x.dtype, scale)
-    if not kernel.fits(call, rows):
+    if not kernel.fits(call, rows) or kernel.name not in ours("gated", "torch", "few-rows"):
         pytest.skip("this GPU cannot run the kernel")
     gate, up = (exact_input(x, fp8.STATIC) @ weight.T).chunk(2, 1)
     exact = (torch.nn.functional.silu(gate) * up / scale).clamp(-448, 448)
@@ -138,11 +160,12 @@ def test_gated_gemm(kernel, rows):
 
 
 @pytest.mark.parametrize("algorithm", fp8.ALGORITHMS)
-def test_warm_layer_compiles_nothing_and_replays(algorithm, monkeypatch):
+@pytest.mark.parametrize("tunes", [False, True])
+def test_warm_layer_compiles_nothing_and_replays(algorithm, tunes, monkeypatch):
     linear, weight = loaded_linear(algorithm, 1024, (512, 128, 128), torch.bfloat16, "cuda")
-    assert [warm_up([linear])["tuned"] for _ in range(2)] == [1, 0]
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: compiled.append(1))
+    monkeypatch.setenv(environment.TUNE, str(int(tunes)))
+    assert [warm_up([linear])["tuned"] for _ in range(2)] == [tunes, 0]
+    forbid_compiling(monkeypatch)
     plan = PLANS[Shape.of(sample_call(linear, None, 1))]
 
     def check(out, x):
@@ -162,7 +185,6 @@ def test_warm_layer_compiles_nothing_and_replays(algorithm, monkeypatch):
         x.copy_(with_outliers(8, 1024, torch.bfloat16))
         graph.replay()
         check(out, x)
-    assert not compiled
 
 
 def test_warm_mlp_compiles_nothing(monkeypatch):
@@ -171,14 +193,12 @@ def test_warm_mlp_compiles_nothing(monkeypatch):
     norm, weight = gate_up.fuse_norm(), torch.ones(512, device="cuda", dtype=torch.float16)
     assert gate_up.fuse_gate(down)
     warm_up([gate_up, down])
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: compiled.append(1))
+    forbid_compiling(monkeypatch)
     for rows in (0, 1, 3, 16, 48, 200, 256, 272, 5000):
         x = with_outliers(rows, 512, torch.float16)
         for residual in (None, x):
             out = down.apply(gate_up.apply(norm(x, residual, weight, 1e-6)[0], None), None)
             assert (out.shape, out.dtype) == (x.shape, x.dtype)
-    assert not compiled
 
 
 def test_shards_come_dense_for_many_rows():

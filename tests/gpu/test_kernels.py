@@ -1,4 +1,4 @@
-"""Every kernel that tuning may choose, against the PyTorch reference."""
+"""Every kernel that may be chosen, against the PyTorch reference."""
 
 import itertools
 
@@ -8,6 +8,8 @@ import torch
 from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.split_k import new_tile_counters
 from sglang_accel_plugins.kernels.wna16 import dequantize as dequantizing
+from sglang_accel_plugins.kernels.wna16.cluster import Cluster
+from sglang_accel_plugins.kernels.wna16.hopper import Hopper
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS
 from sglang_accel_plugins.ops.wna16_candidates import DEQUANTIZE, EDGES
@@ -51,6 +53,7 @@ def test_gated_gemms(scheme, inner, dtype):
     [
         ("gemlite-4-64", 4096, 4160),
         ("gemlite-4-32", 16, 32),
+        ("gemlite-4-64", 70000, 256),
         ("gemlite-16-4-32", 208, 640),
         ("gemlite-8-8-32", 272, 96),
         ("gemlite-4-256", 1040, 2048),
@@ -74,9 +77,14 @@ def test_dequantizing_in_slabs_gives_the_exact_weights(dtype, monkeypatch):
         assert torch.equal(kernel(identity * 0, weight, bias, None), bias.expand(1024, -1))
 
 
-def test_split_k_adds_up_the_same_every_time():
-    weight = packed_linear("gemlite-4-64", 4096, 4096, torch.bfloat16, "cuda")[0].weight
-    kernel = max(offered(weight)[16], key=lambda kernel: getattr(kernel, "split_k", 0))
+@pytest.mark.parametrize("m", [16, 32])
+@pytest.mark.parametrize("name", ["fused", "cluster"])
+def test_split_k_adds_up_the_same_every_time(name, m):
+    if name not in ours("fused"):
+        pytest.skip("needs a Hopper GPU")
+    weight = packed_linear("gemlite-4-64", 1024, 4096, torch.bfloat16, "cuda")[0].weight
+    kernel = max((k for k in offered(weight)[m] if k.name == name), key=lambda k: k.split_k)
+    assert kernel.split_k > 1
     x, counters = (
         torch.randn(2, 13, 4096, dtype=torch.bfloat16, device="cuda"),
         new_tile_counters("cuda"),
@@ -104,6 +112,19 @@ def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
         check_every_kernel(weight, counts, [kernel])
         heights = [[part.block_m for part, _ in kernel.launches(weight, n)] for n in counts]
         assert heights == [[tall, tall // 2], [tall, tall // 2], [tall]]
+        cluster = Cluster(tall, 128, 128 if in_fp8 else 64, 8, 1, 1)
+        check_every_kernel(weight, counts, [cluster])
+        assert [len(cluster.launches(n, weight.n, sms)) for n in counts] == [2, 2, 1]
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_kernels_that_only_stored_plans_name(in_fp8):
+    if not gpu.is_hopper():
+        pytest.skip("needs a Hopper GPU")
+    weight = packed_linear("gemlite-4-64", 1040, 2112, torch.bfloat16, "cuda", in_fp8)[0].weight
+    for height, split_k in [(64, 3), (160, 1), *([] if in_fp8 else [(16, 4), (48, 2)])]:
+        kernel = Hopper(height, 64, 128, 4, 4, split_k, 128)
+        check_every_kernel(weight, (max(height - 3, 129 * in_fp8), 2 * height + 1), [kernel])
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])

@@ -4,10 +4,10 @@ import logging
 
 import pytest
 import torch
-import triton
 
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.ops.wna16 import PLANS
+from tests.support.every_kernel import forbid_compiling, ours
 from tests.support.layers import packed_linear, relative_error, warm_up
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +23,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def linear(cache):
     linear, _ = packed_linear("gemlite-4-64", 1000, 1000, torch.float16, "cuda")
-    assert warm_up([linear])["tuned"] == 1
+    assert warm_up([linear])["tuned"] == 0
     return linear
 
 
@@ -36,15 +36,17 @@ def expected(linear, x, bias=0):
 
 
 def test_no_row_count_compiles_after_warm_up(linear, monkeypatch):
-    compiled = []
-    hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
-    for rows in [*range(1, 140), 255, 257, 513, 1023, 1031, 5000]:
+    forbid_compiling(monkeypatch)
+    for rows in [*range(1, 140), *range(141, 5000, 37)]:
         x, bias = random(rows, 1000), random(1000)
         assert relative_error(linear.apply(x, bias), expected(linear, x, bias)) < EPS, rows
-    assert not compiled
-    warm_up([packed_linear("gemlite-16-8-512", 16, 1024, torch.float16, "cuda")[0]])
-    assert compiled, "the hook does see compiles"
+    with pytest.raises(pytest.fail.Exception, match="compiled after warm-up"):
+        warm_up([packed_linear("gemlite-8-512", 16, 1024, torch.float16, "cuda")[0]])
+
+
+def test_a_start_neither_tunes_nor_stores(linear, cache):
+    assert set(warm_up([linear])["kernel"].split("+")) >= ours("unpack")
+    assert not list(cache.rglob("*.json"))
 
 
 def test_empty_strided_and_misaligned_input():
@@ -72,7 +74,9 @@ def test_graph_replay_and_torch_compile(linear):
             assert relative_error(out, expected(linear, x * 2)) < EPS
 
 
-def test_only_a_damaged_cache_tunes_again(linear, cache, caplog):
+def test_only_a_damaged_cache_tunes_again(linear, cache, caplog, monkeypatch):
+    monkeypatch.setenv("SGLANG_ACCEL_TUNE", "1")
+    assert warm_up([linear])["tuned"] == 1
     plans = dict(PLANS)
     assert warm_up([linear])["tuned"] == 0
     assert plans == PLANS
@@ -87,6 +91,7 @@ def test_only_a_damaged_cache_tunes_again(linear, cache, caplog):
 def test_unwritable_cache_still_serves(linear, cache, monkeypatch, caplog):
     (cache / "file").touch()
     monkeypatch.setenv("SGLANG_ACCEL_CACHE_DIR", str(cache / "file"))
+    monkeypatch.setenv("SGLANG_ACCEL_TUNE", "1")
     report = warm_up([linear])
     assert (report["tuned"], report["stored"]) == (1, 0)
     assert "Cannot store" in caplog.text

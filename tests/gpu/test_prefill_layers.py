@@ -39,7 +39,7 @@ def test_every_kernel_on_odd_shapes(scheme, hidden, inner, dtype, gated):
     gate_up, down = mlp(scheme, hidden, inner, dtype, "cuda", True)
     assert not gated or gate_up.fuse_gate(down)
     ran = check_every_kernel(gate_up.weight, (129, 256, 333, 777, 2050))
-    assert ran - {"hopper-waves"} == ours("unpack")
+    assert ran - {"hopper", "hopper-waves"} == ours("unpack")
 
 
 @pytest.mark.parametrize("scheme", ["gemlite-8-4-64", "gemlite-16-4-32"])

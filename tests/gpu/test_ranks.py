@@ -33,7 +33,7 @@ def test_ranks_with_an_empty_cache_end_up_with_the_same_plans(old_host, tmp_path
         "engine": GPU | settings | {"disable_custom_all_reduce": True},
         "calls": [["generate", request(models.prompts(50, 300), new_tokens=8)]],
     }
-    variables = one_gpu.ENGINE_VARIABLES | {"PLANS": str(tmp_path)}
+    variables = one_gpu.ENGINE_VARIABLES | {"PLANS": str(tmp_path), "SGLANG_ACCEL_TUNE": "1"}
     results, outcome = host.script(step, dry=False, variables=variables)
     assert results, outcome.log
 

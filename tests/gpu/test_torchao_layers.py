@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import triton
 from torch.nn import functional
 
 from sglang_accel_plugins.kernels.norm_act.launch import quantize_as_torchao
@@ -12,7 +11,7 @@ from sglang_accel_plugins.quant.formats.torchao.schemes import SCHEMES
 from sglang_accel_plugins.quant.matrix import CODE_TYPES
 from sglang_accel_plugins.utils import environment
 from tests.support import schemes
-from tests.support.every_kernel import check_every_kernel, offered, ours
+from tests.support.every_kernel import check_every_kernel, forbid_compiling, offered, ours
 from tests.support.layers import relative_error, torchao_linear, warm_up, with_outliers
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +31,7 @@ def test_every_weight_only_kernel_on_odd_shapes(scheme, dtype):
     for shape in [(1040, 4160), (16, 32), (208, 352)]:
         weight = torchao_linear(scheme, *shape, dtype, "cuda")[0].weight
         ran |= check_every_kernel(weight, (1, 3, 9, 31, 33, 130, 777, 2050))
-    assert ran == ours("fused", "unpack")
+    assert ran - {"hopper", "hopper-waves"} == ours("fused", "unpack")
 
 
 @pytest.mark.parametrize("scheme", DYNAMIC)
@@ -87,9 +86,8 @@ def test_large_equal_weights_that_overflow_torchaos_solver():
 def test_warm_layer_matches_torchao_and_compiles_nothing(scheme, monkeypatch):
     linear, weight = torchao_linear(scheme, 768, 1280, torch.bfloat16, "cuda")
     theirs = schemes.quantized(weight, scheme)
-    assert [warm_up([linear])["tuned"] for _ in range(2)] == [1, 0]
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: compiled.append(1))
+    assert warm_up([linear])["tuned"] == 0
+    forbid_compiling(monkeypatch)
 
     def check(out, x, bias=None):
         # torchao rounds up to three times on the way to its result, and we do once or twice.
@@ -104,7 +102,6 @@ def test_warm_layer_matches_torchao_and_compiles_nothing(scheme, monkeypatch):
         check(linear.apply(x, bias), x, bias)
     assert linear.apply(x[:0], None).shape == (0, 768)
     assert linear.apply(x.view(30, 100, -1), None).shape == (30, 100, 768)
-    assert not compiled
 
     monkeypatch.undo()
     doubled = torch.compile(lambda x: linear.apply(x * 2, None), fullgraph=True, dynamic=True)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-import triton
 
 from sglang_accel_plugins import ExpertsLayer, LinearLayer, StoredMatrix
 from sglang_accel_plugins.cli.compare.accuracy import SCORING_TEXT
@@ -24,7 +23,7 @@ from tests.engine.test_wna16 import save_blocks
 from tests.gpu import test_experts
 from tests.support import calibrated, experts, layers, models, one_gpu, packages, reference, wna16
 from tests.support.engines import GPU, from_disk, request
-from tests.support.every_kernel import check_every_kernel, offered, ours
+from tests.support.every_kernel import check_every_kernel, forbid_compiling, offered, ours
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -119,7 +118,7 @@ def test_kernels_for_experts(scheme, ranks, general, monkeypatch):
         rows = torch.arange(layer.shape(own)[0])
         held.load_encoded(expert, own, StoredMatrix("", weight.shape, rows, rows, 0), weight)
     experts_warm_up.warm_up("wna16", [held])
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
+    forbid_compiling(monkeypatch)
     for tokens in test_experts.TOKENS:
         for call in test_experts.calls(layer, tokens):
             test_experts.assert_right(held, call, held.apply(call))

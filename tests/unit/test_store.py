@@ -1,8 +1,7 @@
-"""Plans on disk: the cache, and the shipped tables."""
+"""Plans on disk: the tuning cache."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from importlib import resources
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from sglang_accel_plugins.ops.w8a8_tuner import W8a8Tuner
 from sglang_accel_plugins.ops.wna16_tuner import Wna16Tuner
 from sglang_accel_plugins.tuning.cache import TuningCache
 from sglang_accel_plugins.tuning.plans import pick, read_plan, write_plan
-from sglang_accel_plugins.tuning.shipped import shipped_plan
+from tests.support.every_kernel import L40S
 
 LIBRARIES = {"torch": "2.11.0", "triton": "3.6.0", "gemlite": "0.6.0"}
 FORMAT_1 = Path(__file__).with_name("cache-format-1")
@@ -23,7 +22,7 @@ FORMAT_1 = Path(__file__).with_name("cache-format-1")
 def tuner_of(n, k, packing=32, bits=4, group=64, dtype=torch.float16, **rest):
     words = torch.empty((k * bits // packing, n), dtype=WORD_TYPES[packing], device="meta")
     affine = torch.empty(k // group, n, 2, dtype=dtype, device="meta")
-    return Wna16Tuner(PackedWeight(words, affine, bits, **rest), on_hopper=False)
+    return Wna16Tuner(PackedWeight(words, affine, bits, **rest), L40S)
 
 
 TUNER = tuner_of(4096, 4096)
@@ -112,12 +111,13 @@ def replaced(old, new):
         (replaced(b"fused 16 ", b"few-rows 16 "), "no known kernel for '16'"),
         (replaced(b"fused 16 128", b"fused 16"), "no known kernel for '16'"),
         (replaced(b"fused 16 128", b"fused 16 0"), "no known kernel for '16'"),
-        (replaced(b'"unpack 32 256 4"', b"null"), "no known kernel for '576'"),
-        (replaced(b"fused 16 128 256", b"fused 16 128 96"), "does not fit 4096x4096"),
-        (replaced(b"fused 16 128 256 4 3", b"hopper 16 64 128 4 1 1"), "does not fit"),
+        (replaced(b'"unpack 32 128 2"', b"null"), "no known kernel for '288'"),
+        (replaced(b"fused 16 128 128", b"fused 16 128 96"), "does not fit 4096x4096"),
+        (replaced(b"fused 16 128 128 4 3", b"hopper 16 64 128 4 1 1"), "does not fit"),
+        (replaced(b"fused 16 128 128 4 3", b"cluster 16 64 96 4 2"), "does not fit"),
         # The last kernel has to take any number of tokens.
         (
-            replaced(b'"2049": "unpack 32 256 4"', b'"2049": "fused 64 128 128 4 3 1"'),
+            replaced(b'"4097": "unpack 32 128 2"', b'"4097": "fused 64 128 128 4 3 1"'),
             "does not fit",
         ),
     ],
@@ -135,7 +135,7 @@ def test_damaged_or_foreign_file_costs_a_warning(cache, caplog, damage, cause):
 def test_unwritable_cache_costs_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     assert not Cache(tmp_path / "file", "Some GPU", LIBRARIES).put(TUNER, PLAN)
-    assert "the next start tunes again" in caplog.text
+    assert "the next start goes without it" in caplog.text
 
 
 def test_ranks_write_and_read_at_once(cache):
@@ -145,25 +145,3 @@ def test_ranks_write_and_read_at_once(cache):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(rank, range(8)))
     assert len(list(cache.folder.iterdir())) == 1
-
-
-@pytest.mark.usefixtures("other_candidates")
-@pytest.mark.parametrize(
-    ("name", "gpu"), [("h100", "NVIDIA H100 80GB HBM3"), ("h200", "NVIDIA H200")]
-)
-def test_shipped_table_opens_whatever_the_candidates(name, gpu):
-    file = resources.files("sglang_accel_plugins.tuning") / "tables" / f"{name}.json"
-    table = json.loads(file.read_text())
-    assert table["gpu"] == gpu
-    assert "28672x4096-32-4-64-gated-prefill" in table["plans"]
-    for shape, plan in table["plans"].items():
-        sizes = list(map(int, shape.replace("x", "-").split("-")[:5]))
-        traits = {
-            "gated": "gated" in shape,
-            "activations": "fp8" if "prefill" in shape else "16-bit",
-        }
-        for kind in ("plain", "centered"):
-            tuner = tuner_of(*sizes, kind=kind, **traits)
-            assert write_plan(tuner.read(shipped_plan(gpu, tuner.table_key))) == plan
-    assert shipped_plan(gpu, tuner_of(48, 64).table_key) is None
-    assert shipped_plan("NVIDIA A100-SXM4-80GB", TUNER.table_key) is None

@@ -27,7 +27,7 @@ class MadeUp(Tuner):
     kinds = (Tile,)
 
     def __init__(self, name="shape", outcomes=None, best=None):
-        super().__init__(name, name, name, {m: [*map(Tile, (2, 8, 24, 32, 99))] for m in (8, 32)})
+        super().__init__(name, name, {m: [*map(Tile, (99, 2, 8, 24, 32))] for m in (8, 32)})
         self.outcomes, self.best, self.ran = outcomes or {}, best, []
 
     def fits(self, kernel, m):
@@ -39,6 +39,9 @@ class MadeUp(Tuner):
         if not isinstance(outcome, bool):
             raise outcome
         return outcome
+
+    def compilations(self, kernel):
+        return {}
 
     def calls(self, kernel, m):
         raise AssertionError("there is nothing to time")
@@ -56,26 +59,35 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setenv(environment.CACHE_DIR, str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
 
-    def run(tuner=None, cached=None, shipped=None):
+    def run(tuner=None, cached=None, tunes=True):
+        monkeypatch.setenv(environment.TUNE, str(int(tunes)))
         tuner = tuner or MadeUp()
         if cached:
             assert TuningCache(tmp_path / "plugin", "Some GPU", {}).put("shape", cached)
-        monkeypatch.setattr(planning, "shipped_plan", lambda gpu, shape: shipped)
         report = planning.make_plans("plugin", (), [lambda: tuner])
         return tuner.plan, report["tuned"] == 1
 
     return run
 
 
+def test_a_start_takes_the_first_right_candidate_and_stores_nothing(start, tmp_path, caplog):
+    (tuner := MadeUp()).times = None
+    assert start(tuner, tunes=False) == ({32: 2}, False)
+    assert start(MadeUp(outcomes={(2, 32): NotAtThisSize}), tunes=False) == ({8: 2, 32: 8}, False)
+    assert start(MadeUp(outcomes={2: False}), tunes=False) == ({32: 8}, False)
+    assert "Not using 'tile 2'" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_fastest_kernel_that_fits_is_stored_and_used_again(start):
     assert start(MadeUp(best=90)) == ({8: 32, 32: 32}, True)
-    assert start() == ({8: 32, 32: 32}, False)
+    assert start() == start(tunes=False) == ({8: 32, 32: 32}, False)
 
 
 def test_retuning_ignores_what_is_stored(start, monkeypatch):
     start(MadeUp(best=90))
     monkeypatch.setenv(environment.RETUNE, "1")
-    assert start(shipped={"32": "tile 5"}) == ({8: 8, 32: 32}, True)
+    assert start(tunes=False) == ({8: 8, 32: 32}, True)
 
 
 @pytest.mark.parametrize(
@@ -92,11 +104,12 @@ def test_a_size_that_a_library_lacks_bars_the_kernel_only_there(start):
     assert start(MadeUp(outcomes=lacking, best=32)) == ({8: 24, 32: 32}, True)
 
 
-def test_no_right_kernel_stops_start_up(start):
+@pytest.mark.parametrize("tunes", [False, True])
+def test_no_right_kernel_stops_start_up(start, tunes):
     with pytest.raises(AccelError, match="No kernel multiplies shape correctly at 8 tokens"):
-        start(MadeUp(outcomes=dict.fromkeys((2, 8, 24, 32), False)))
+        start(MadeUp(outcomes=dict.fromkeys((2, 8, 24, 32), False)), tunes=tunes)
     with pytest.raises(AccelError, match="wrong at other token counts"):
-        start(MadeUp(outcomes={(32, 9): False}))
+        start(MadeUp(outcomes={(32, 9): False, (2, 9): False}), tunes=tunes)
 
 
 def test_a_stored_plan_needs_no_candidate_and_is_checked_at_every_edge(start):
@@ -107,16 +120,16 @@ def test_a_stored_plan_needs_no_candidate_and_is_checked_at_every_edge(start):
 
 @pytest.mark.parametrize("bad", ["tile 7", "tile 100", "tile", "other 2"])
 def test_a_bad_stored_plan_is_a_miss(start, bad):
-    """The cache's gives way to the shipped one, and that to tuning."""
     wrong, plan = {7: False}, {"32": bad}
-    assert start(MadeUp(outcomes=wrong), plan, {"32": "tile 5"}) == ({32: 5}, False)
-    assert start(MadeUp(outcomes=wrong), plan, plan) == ({8: 8, 32: 32}, True)
+    assert start(MadeUp(outcomes=wrong), plan, tunes=False) == ({32: 2}, False)
+    assert start(MadeUp(outcomes=wrong), plan) == ({8: 8, 32: 32}, True)
 
 
 def on_a_rank(device, folder):
     """Each rank's timing favours another kernel."""
     rank = dist.get_rank()
     os.environ[environment.CACHE_DIR] = f"{folder}/{rank}"  # As on several nodes.
+    os.environ[environment.TUNE] = "1"
     torch.cuda.get_device_name = lambda: "Some GPU"
     shapes = ["a", "b", f"only {rank}"][:: -1 if rank % 2 else 1]
     tuners = [MadeUp(shape, best=(2, 8, 24, 32)[rank]) for shape in shapes]

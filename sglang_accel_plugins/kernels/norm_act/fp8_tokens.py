@@ -25,6 +25,16 @@ def values(carrier: torch.Tensor) -> torch.Tensor:
     return codes.float() * scales[:, None]
 
 
+def rows(tokens: torch.Tensor, some: slice) -> torch.Tensor:
+    """Of a carrier, or of any other tensor."""
+    out = tokens[some]
+    if tokens.dtype == CARRIER:
+        out = torch.empty_like(out)
+        for place, given in zip(parts(out), parts(tokens), strict=True):
+            place.copy_(given[some])
+    return out
+
+
 def rounded(x: torch.Tensor) -> torch.Tensor:
     """The reference: the `values` that quantizing [tokens, width] has to give."""
     codes, scales = reference.quantize_per_token(x)

@@ -6,6 +6,7 @@ and else by a scale for each token, which is stored there. A cast to FP8 saturat
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from sglang_accel_plugins.kernels.norm_act import reference
 from sglang_accel_plugins.kernels.pdl import pdl_begin
@@ -73,13 +74,14 @@ def quantize_kernel(
     _store(x, out_ptr, scale_ptr, width, STATIC)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["early"])
 def norm_kernel(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     sum_ptr: tl.tensor,
     epsilon: tl.tensor,
+    early: tl.tensor,
     out_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     width: tl.tensor,
@@ -87,7 +89,10 @@ def norm_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """RMSNorm. A tile spans a row."""
+    """RMSNorm. A tile spans a row. If `early`, the next kernel may start as this one does."""
+    if PDL:  # noqa: SIM102 (only this condition is a constant)
+        if early:
+            cuda.gdc_launch_dependents()
     offsets, inside = _offsets(width, TILE, False)
     weight = tl.load(weight_ptr + tl.arange(0, TILE), inside, 0)
     pdl_begin(PDL, STATIC)

@@ -84,10 +84,11 @@ def rms_norm(
     epsilon: float,
     carried: bool = False,
     static_scale: torch.Tensor | None = None,
+    early: bool = False,
 ) -> list[torch.Tensor]:
     """RMSNorm of `x` + `residual`. With a residual, also the sum."""
     total = None if residual is None else torch.empty_like(x)
-    operands = (x, residual, weight, total, epsilon)
+    operands = (x, residual, weight, total, epsilon, int(early))
     out = _run(norm_kernel, operands, x.shape[1], carried, static_scale)
     return [out] if total is None else [out, total]
 

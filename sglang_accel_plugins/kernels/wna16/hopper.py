@@ -1,6 +1,5 @@
 """The GEMM on Hopper's `wgmma`, for small and large M."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -9,6 +8,7 @@ import triton
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
 from sglang_accel_plugins.kernels.wna16.hopper_kernel import hopper_kernel
 from sglang_accel_plugins.kernels.wna16.mma import Tiled
@@ -119,7 +119,7 @@ class HopperWaves(Hopper):
         return self.split_k == 1 and weight.n % self.block_n == 0 and super().fits(weight, m)
 
     def launches(self, weight: PackedWeight, m: int) -> list[tuple[Hopper, range]]:
-        sms = sm_count(weight.words.device)
+        sms = gpu.hardware().sms
         down, across = self.tiles(weight, m)
         whole = down * across // sms * sms // down
         if whole in (0, across) or 2 * down * (across - whole) > sms:
@@ -132,8 +132,3 @@ def _in_boxes(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
     swizzled = NVMMASharedLayout(128, 8 * x.element_size(), 2)
     # With one token, the first of the tensor's own strides can be anything.
     return TensorDescriptor(x, list(x.shape), [x.shape[1], 1], [rows, columns], swizzled)
-
-
-@functools.cache
-def sm_count(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -8,7 +8,7 @@ import torch
 
 from sglang_accel_plugins import AccelError, Routed
 from sglang_accel_plugins.kernels import gpu
-from sglang_accel_plugins.kernels.moe import reference, tiles
+from sglang_accel_plugins.kernels.moe import cluster, reference, tiles
 from sglang_accel_plugins.kernels.pdl import MAX_PDL_TOKENS
 from sglang_accel_plugins.kernels.wna16.reference import dequantize
 from sglang_accel_plugins.ops import MAX_16_BIT_TOKENS, experts
@@ -46,7 +46,8 @@ def token_counts(layer: Wna16Experts) -> list[int]:
     for tokens in (*range(1, 1024), *range(1024, _MAX_TOKENS, 256)):
         in_fp8 = _in_fp8(layer, tokens)
         chosen = tiles.choose(downs[in_fp8], tokens, top_k, all_experts, gpu.is_hopper())
-        firsts.setdefault((chosen, in_fp8, tokens <= MAX_PDL_TOKENS), tokens)
+        own_tiles = not chosen.sorts and tokens <= cluster.MAX_TOKENS and tokens
+        firsts.setdefault((chosen, in_fp8, tokens <= MAX_PDL_TOKENS, own_tiles), tokens)
     return list(firsts.values())
 
 

@@ -44,7 +44,7 @@ def warm_up(plugin: str, linears: Sequence[QuantizedLinear], with_gemlite: bool)
     weights = [linear.weight for linear in linears if isinstance(linear, Wna16Linear)]
     weights += [replace(weight, activations="16-bit") for weight in weights]
     tuners: list[Callable[[], Any]] = [
-        functools.partial(Wna16Tuner, weight, gpu.is_hopper(), with_gemlite)
+        functools.partial(Wna16Tuner, weight, gpu.hardware(), with_gemlite)
         for weight in {wna16.Shape.of(weight): weight for weight in weights}.values()
     ]
     shapes = defaultdict(list)
@@ -81,7 +81,7 @@ def _w8a8_tuner(alike: Sequence[W8a8Linear]) -> W8a8Tuner:
         largest = unrounded_gemm(sample_call(first, None, 1)).square().max()
         gated_scale = (largest / reference.FP8_MAX + reference.MIN_SCALE).view(1)
     sample = functools.partial(sample_call, first, gated_scale)
-    tuner = W8a8Tuner(sample, [linear.weight for linear in alike])
+    tuner = W8a8Tuner(sample, [linear.weight for linear in alike], gpu.hardware())
     if first.input_scale is not None and not first.has_gate and first.layer.shards[1:]:
         parts = w8a8.by_shard(sample(MAX_M), first.layer.shards)
         if parts is not None and not tuner.matches(torch.cat(parts, dim=1)):

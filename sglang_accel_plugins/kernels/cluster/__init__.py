@@ -1,0 +1,1 @@
+"""What the CUDA GEMMs for Hopper share. docs/architecture.md describes them."""

@@ -1,0 +1,97 @@
+// From the sums in registers to the output.
+
+template <class Output>
+DEVICE void store_directly(
+    const Totals& totals, const Lane& lane, const Tile& tile, const Output& out, int n
+) {
+    int left = tile.tokens - lane.token(0), token = tile.token + lane.token(0), pitch = n / 2;
+    pin(left), pin(token), pin(pitch);  // What follows would else take registers in the main loop.
+    const float* scales = out.token_scale(token);
+#pragma unroll
+    for (int i = 0; i < TILES; ++i) {
+        int column = tile.column + lane.column(i);
+        pin(column);  // The kernel before this one may write the bias, so no load may move up.
+        if (column >= n) continue;
+        const auto pair = out.pair(column);
+        auto* first = out.results + u64(token) * pitch + column / 2;
+#pragma unroll
+        for (int j = 0; j < 2 * OCTETS; ++j) {
+            const int down = j / 2 * 8 + j % 2;
+            const float scale = Output::SCALED && down < left ? __ldg(scales + down * out.stride()) : 1;
+            const auto result = out.result(pair, scale, lane.sums(totals, i, j));
+            store_if(down < left, first + down * pitch, result);
+        }
+    }
+}
+
+template <int COUNT>
+DEVICE float4 sum_of(u32 first, int stride) {
+    float4 sum = shared<float4>(first);
+#pragma unroll
+    for (int i = 1; i < COUNT; ++i) {
+        const float4 next = shared<float4>(first + i * stride);
+        sum.x += next.x, sum.y += next.y, sum.z += next.z, sum.w += next.w;
+    }
+    return sum;
+}
+
+// Adds up the warps' sums and then the cluster's, both in shared memory and in a fixed order.
+// The sums take the place of the stages. A quad is four adjacent columns of one token.
+template <class Output>
+DEVICE void reduce_and_store(
+    const Totals& totals, const Lane& lane, const Tile& tile, const Output& out, int n, Stage ring
+) {
+    constexpr int PITCH = (BLOCK_N + 4) * 4;  // The padding keeps stores out of each other's banks.
+    constexpr int QUADS = BLOCK_N / 4;
+    const auto store = [&](u32 quad, float4 sum) {
+        const int column = tile.column + quad % QUADS * 4, token = tile.token + quad / QUADS;
+        if (column >= n) return;
+        const float scale = Output::SCALED ? __ldg(out.token_scale(token)) : 1;
+        struct alignas(2 * sizeof(*out.results)) Both {
+            typename Output::Result left, right;
+        };
+        reinterpret_cast<Both*>(out.results)[(u64(token) * n + column) / 4] = {
+            out.result(out.pair(column), scale, {sum.x, sum.y}),
+            out.result(out.pair(column + 2), scale, {sum.z, sum.w}),
+        };
+    };
+
+    // Each CTA of the cluster finishes one share of the quads.
+    const u32 sums = ring.weights(), rank = blockIdx.x % SPLIT_K;
+    const u32 quads = tile.tokens * QUADS, share = (quads + SPLIT_K - 1) / SPLIT_K;
+    const int own = min(int(share), max(int(quads - rank * share), 0));
+    if (SPLIT_K > 1 && threadIdx.x == 0) mbarrier_expect(ring.has_sums(), SPLIT_K * own * 16);
+    sync_first(THREADS);
+    if (SPLIT_K > 1) cluster_arrive();  // The others may now write into this CTA's stages.
+#pragma unroll
+    for (int i = 0; i < TILES; ++i)
+#pragma unroll
+        for (int j = 0; j < 2 * OCTETS; ++j) {
+            const u32 row = sums + (lane.warp_k * BLOCK_M + lane.token(j)) * PITCH;
+            if (BLOCK_M >= 8 || lane.token(j) < BLOCK_M)
+                shared<float2>(row + lane.column(i) * 4) = lane.sums(totals, i, j);
+        }
+    sync_first(THREADS);
+
+    const u32 inbox = sums + WARPS_K * BLOCK_M * PITCH;
+    if (SPLIT_K > 1) cluster_wait();
+#pragma unroll 4
+    for (u32 quad = threadIdx.x; quad < quads; quad += THREADS) {
+        const u32 first = sums + quad / QUADS * PITCH + quad % QUADS * 16;
+        const float4 sum = sum_of<WARPS_K>(first, BLOCK_M * PITCH);
+        if constexpr (SPLIT_K == 1) {
+            store(quad, sum);
+        } else {
+            u32 owner = 0;
+#pragma unroll
+            for (int i = 1; i < SPLIT_K; ++i) owner += quad >= i * share;
+            send(sum, owner, inbox + (quad + (rank - owner) * share) * 16, ring.has_sums());
+        }
+    }
+    if constexpr (SPLIT_K > 1) {
+        mbarrier_wait_for_cluster(ring.has_sums());
+#pragma unroll 4
+        for (int i = threadIdx.x; i < own; i += THREADS)
+            store(rank * share + i, sum_of<SPLIT_K>(inbox + i * 16, share * 16));
+    }
+}

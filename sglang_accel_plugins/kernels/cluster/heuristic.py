@@ -1,0 +1,116 @@
+"""Which tiles suit a GEMM, best first. They go by its shape and the number of SMs.
+
+The figures were fitted on an H200, to the layers of Llama-3-8B, Llama-3.2-1B, Qwen2.5-7B, and
+Llama-3-70B on four ranks. benchmarks/heuristic.py tries them on other models.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+from sglang_accel_plugins.kernels.cluster.tile import Operands, Tile
+
+T = TypeVar("T", bound=Tile)
+
+_STAGE_CODE_BYTES = 32 << 10
+_HEIGHTS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256, 288, 320, 352)
+_LAYOUTS = (  # block_n, warps_n, warps_k
+    *((64, 4, warps_k) for warps_k in (1, 2, 4)),
+    *((128, 8, warps_k) for warps_k in (1, 2)),
+    (192, 12, 1),
+    (256, 8, 1),
+    (256, 16, 1),
+    (320, 20, 1),
+)
+_SPLITS = (1, 2, 3, 4)
+
+
+def on_mma(kind: Callable[..., T], m: int, n: int, k: int, bits: int, sms: int) -> list[T]:
+    """Reading the weights is the cost. So each SM gets one tile, as narrow as that allows."""
+    tiles: list[T] = []
+    for split_k in (2, 1) if n // 8 <= sms else (1, 2):
+        if split_k <= sms:
+            width = -(-n // 16 // (sms // split_k))
+            tiles += [kind(m, *each, split_k) for each in _mma_layouts(m, width, bits)]
+    tiles += [kind(m, 256, 1024 // bits, 8, 1, 1), kind(m, 128, 1024 // bits, 8, 1, 1)]
+    # The last stage may reach past K, but not by much.
+    return sorted(
+        tiles, key=lambda tile: (tile.warps_k == 1, max(tile.steps(k) * tile.block_k / k, 1.15))
+    )
+
+
+def _mma_layouts(m: int, width: int, bits: int) -> Iterator[tuple[int, int, int, int]]:
+    """For `width` times 16 columns. A warp has registers for seven of those."""
+    for warps_n in (1, 2, 4):
+        if (each := -(-width // warps_n)) > 7 or (warps_n > 1 and each < 2):
+            continue
+        crowded = (m == 1 and width <= 2) or (warps_n == 4 and each <= 5)
+        for warps, slices in itertools.product((16, 8) if crowded else (8,), (2, 1)):
+            block_n, block_k = 16 * warps_n * each, 64 * slices * warps // warps_n
+            if slices == 1 or (each <= 4 and block_n * block_k * bits // 8 <= _STAGE_CODE_BYTES):
+                yield block_n, block_k, warps_n, warps // warps_n
+        if warps_n == 1 and each <= 4:  # For a short K.
+            yield from ((16 * each, 64 * warps, 1, warps) for warps in (12, 4))
+
+
+def wgmma_tiles(
+    kind: Callable[..., T], operands_if_fit: Callable[[T], Operands | None]
+) -> dict[T, Operands]:
+    """All that have registers enough, each with the deepest stages of which three fit."""
+    tiles = {}
+    for height, (block_n, warps_n, warps_k), split_k in itertools.product(
+        _HEIGHTS, _LAYOUTS, _SPLITS
+    ):
+        for depth in (512, 256, 128, 64):
+            tile = kind(height, block_n, depth, warps_n, warps_k, split_k)
+            at_launch, for_consumers = tile.registers
+            if tile.sums + 48 > for_consumers or height // tile.bands // 2 + 30 > at_launch:
+                break
+            operands = operands_if_fit(tile)
+            if operands and operands.instruction != "mma" and tile.stages(operands) >= 3:
+                tiles[tile] = operands
+                break
+    return tiles
+
+
+def on_wgmma(tiles: Mapping[T, Operands], m: int, n: int, k: int, sms: int) -> list[T]:
+    """Those of `wgmma_tiles` that are near the fastest."""
+    heights = {min(h for h in _HEIGHTS if h * -(-m // each) >= m) for each in _HEIGHTS}
+    cycles = {
+        tile: _cycles(tile, operands, m, n, k, sms)
+        for tile, operands in tiles.items()
+        if tile.block_m in heights
+    }
+    limit = 1.25 * min(cycles.values(), default=0)
+    return sorted((tile for tile in cycles if cycles[tile] < limit), key=cycles.__getitem__)
+
+
+def _cycles(tile: Tile, operands: Operands, m: int, n: int, k: int, sms: int) -> float:
+    """An estimate for the SM that finishes last."""
+    slots = sms if tile.split_k <= 2 else sms * 7 // 8  # Larger clusters leave some of a GPC idle.
+    total = 0.0
+    for part, columns in tile.launches(m, n, sms):
+        waves = -(-math.prod(part.tiles(m, len(columns))) * part.split_k // slots)
+        if waves > 1 and not part.is_persistent:
+            return math.inf
+        steps = -(-part.steps(k) // part.split_k)
+        total += 5200 + waves * (steps * _stage_cycles(part, operands) + _epilogue_cycles(part))
+    return total
+
+
+def _stage_cycles(tile: Tile, operands: Operands) -> float:
+    """Arithmetic and loads overlap in part. More warps hide more of dequantizing's latency."""
+    x_bytes = 128 // operands.slice
+    for_1024_weights = tile.block_m * x_bytes * 0.173
+    if operands.instruction == "wgmma-rs":
+        for_1024_weights += (13.2 if x_bytes == 2 else 20.2) + 97 / tile.warps
+    arithmetic = 50 + tile.block_n * tile.block_k / 1024 * for_1024_weights
+    loads = tile.block_m * tile.block_k * x_bytes / 115 + tile.block_n * operands.column_bytes / 72
+    return math.hypot(arithmetic, loads)
+
+
+def _epilogue_cycles(tile: Tile) -> float:
+    is_split = tile.split_k > 1
+    parts = 0 if tile.is_persistent else tile.warps_k + is_split
+    return tile.block_m * tile.block_n / 1024 * (224 + 51 * parts) + 1820 * is_split
