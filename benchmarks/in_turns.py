@@ -3,6 +3,7 @@
 `sglang-accel compare` times one engine after the other. The CPU's speed drifts meanwhile, by more
 than the few percent that a short prefill gains. Here all engines are up at once, and all but one
 are paused, so that each sees the same drift. With --profile, each then shows where its time goes.
+Engines that have the KV cache for it also serve 128 requests at once.
 """
 
 import multiprocessing
@@ -21,6 +22,7 @@ from sglang_accel_plugins.host import engine
 
 PROMPT, STEPS = 1024, 128
 PREFILLS = {1: 30, 32: 1}  # For each batch size, in each round.
+CONCURRENT, SERVED_PROMPT, SERVED_TOKENS = 128, 512, 256  # For the throughput.
 
 
 def serve(flags, pipe):
@@ -30,6 +32,9 @@ def serve(flags, pipe):
         info = running.get_server_info()
         for milliseconds in timers.values():
             milliseconds(4)
+        has_room = info["max_total_num_tokens"] > CONCURRENT * (SERVED_PROMPT + SERVED_TOKENS)
+        if served := has_room and timer(running, CONCURRENT, SERVED_PROMPT):
+            served(4)
         pipe.send({"plugins": list(info["accel_plugins"]), **info["accel_memory"]})
         while pipe.recv():
             figures = {}
@@ -38,6 +43,10 @@ def serve(flags, pipe):
                 prefill = statistics.median(milliseconds(1) for _ in range(PREFILLS[size]))
                 figures[f"prefill, batch {size}"] = prefill
                 figures[f"decode step, batch {size}"] = (milliseconds(1 + STEPS) - prefill) / STEPS
+            if served:
+                figures[f"{CONCURRENT} requests of {SERVED_TOKENS} new tokens"] = served(
+                    SERVED_TOKENS
+                )
             pipe.send(figures)
         for size, milliseconds in timers.items():
             profile(running, size, milliseconds)

@@ -37,7 +37,7 @@ DEVICE void produce_weights(
 }
 
 // TMA is slow to fill in zeros, so rows past M stay as they are. They only reach results that
-// nobody stores. Two bands of an odd number of tokens share one.
+// nobody stores. Two bands of an odd number of tokens share one. For `mma`, the slices close up.
 DEVICE void produce_x(const TensorMap& x, const Output& out, const Work& work, Stage stage) {
     tma_prefetch(x);
     pdl_wait();
@@ -57,7 +57,7 @@ DEVICE void produce_x(const TensorMap& x, const Output& out, const Work& work, S
 #pragma unroll
             for (int i = 0; i < BLOCK_K / SLICE * BANDS; ++i) {
                 const int slice = i / BANDS, row = i % BANDS * (tile.tokens - rows);
-                const u32 to = stage.x() + (slice * BLOCK_M + row) * 128;
+                const u32 to = stage.x() + (slice * (WGMMA ? BLOCK_M : rows) + row) * 128;
                 tma_load(to, x, (first + slice) * 64, from.token + row, 0, stage.has_x());
             }
         }

@@ -14,7 +14,28 @@ from sglang_accel_plugins.kernels.cluster.tile import Operands, Tile
 T = TypeVar("T", bound=Tile)
 
 _STAGE_CODE_BYTES = 32 << 10
-_HEIGHTS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256, 288, 320, 352)
+_HEIGHTS = (
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    80,
+    96,
+    112,
+    128,
+    144,
+    160,
+    176,
+    192,
+    208,
+    224,
+    256,
+    288,
+    320,
+    352,
+)
 _LAYOUTS = (  # block_n, warps_n, warps_k
     *((64, 4, warps_k) for warps_k in (1, 2, 4)),
     *((128, 8, warps_k) for warps_k in (1, 2)),
@@ -32,12 +53,10 @@ def on_mma(kind: Callable[..., T], m: int, n: int, k: int, bits: int, sms: int) 
     for split_k in (2, 1) if n // 8 <= sms else (1, 2):
         if split_k <= sms:
             width = -(-n // 16 // (sms // split_k))
-            tiles += [kind(m, *each, split_k) for each in _mma_layouts(m, width, bits)]
-    tiles += [kind(m, 256, 1024 // bits, 8, 1, 1), kind(m, 128, 1024 // bits, 8, 1, 1)]
-    # The last stage may reach past K, but not by much.
-    return sorted(
-        tiles, key=lambda tile: (tile.warps_k == 1, max(tile.steps(k) * tile.block_k / k, 1.15))
-    )
+            own = [kind(m, *each, split_k) for each in _mma_layouts(m, width, bits)]
+            # Each stage costs a wait. Of as many stages, shallow ones reach less far past K.
+            tiles += sorted(own, key=lambda tile: (tile.steps(k), tile.block_k))
+    return [*tiles, *(kind(m, block_n, 1024 // bits, 8, 1, 1) for block_n in (256, 128))]
 
 
 def _mma_layouts(m: int, width: int, bits: int) -> Iterator[tuple[int, int, int, int]]:
@@ -50,14 +69,14 @@ def _mma_layouts(m: int, width: int, bits: int) -> Iterator[tuple[int, int, int,
             block_n, block_k = 16 * warps_n * each, 64 * slices * warps // warps_n
             if slices == 1 or (each <= 4 and block_n * block_k * bits // 8 <= _STAGE_CODE_BYTES):
                 yield block_n, block_k, warps_n, warps // warps_n
-        if warps_n == 1 and each <= 4:  # For a short K.
+        if warps_n == 1 and each * bits <= 16:  # For a short K.
             yield from ((16 * each, 64 * warps, 1, warps) for warps in (12, 4))
 
 
 def wgmma_tiles(
     kind: Callable[..., T], operands_if_fit: Callable[[T], Operands | None]
 ) -> dict[T, Operands]:
-    """All that have registers enough, each with the deepest stages of which three fit."""
+    """All that have registers enough, each with the deepest stages of which enough fit."""
     tiles = {}
     for height, (block_n, warps_n, warps_k), split_k in itertools.product(
         _HEIGHTS, _LAYOUTS, _SPLITS
@@ -68,10 +87,18 @@ def wgmma_tiles(
             if tile.sums + 48 > for_consumers or height // tile.bands // 2 + 30 > at_launch:
                 break
             operands = operands_if_fit(tile)
-            if operands and operands.instruction != "mma" and tile.stages(operands) >= 3:
+            if operands and _has_depth(tile, operands):
                 tiles[tile] = operands
                 break
     return tiles
+
+
+def _has_depth(tile: Tile, operands: Operands) -> bool:
+    """Whether it keeps the tensor cores busy, which takes two warpgroups if they dequantize."""
+    if operands.instruction != "wgmma-rs":
+        return operands.instruction == "wgmma-ss" and tile.stages(operands) >= 4
+    is_tall = tile.block_m >= 144 and tile.warps_k == 1 and tile.block_k <= 256
+    return tile.warps >= 8 and tile.stages(operands) >= (2 if is_tall else 3)
 
 
 def on_wgmma(tiles: Mapping[T, Operands], m: int, n: int, k: int, sms: int) -> list[T]:
@@ -89,28 +116,27 @@ def on_wgmma(tiles: Mapping[T, Operands], m: int, n: int, k: int, sms: int) -> l
 def _cycles(tile: Tile, operands: Operands, m: int, n: int, k: int, sms: int) -> float:
     """An estimate for the SM that finishes last."""
     slots = sms if tile.split_k <= 2 else sms * 7 // 8  # Larger clusters leave some of a GPC idle.
-    total = 0.0
+    total = 1370.0 * (m > tile.block_m)
     for part, columns in tile.launches(m, n, sms):
         waves = -(-math.prod(part.tiles(m, len(columns))) * part.split_k // slots)
-        if waves > 1 and not part.is_persistent:
+        if waves > 1 and not (part.is_persistent and part.block_m >= min(m, 96)):
             return math.inf
         steps = -(-part.steps(k) // part.split_k)
-        total += 5200 + waves * (steps * _stage_cycles(part, operands) + _epilogue_cycles(part))
+        total += 5700 + waves * (steps * _stage_cycles(part, operands) + _epilogue_cycles(part))
     return total
 
 
 def _stage_cycles(tile: Tile, operands: Operands) -> float:
     """Arithmetic and loads overlap in part. More warps hide more of dequantizing's latency."""
     x_bytes = 128 // operands.slice
-    for_1024_weights = tile.block_m * x_bytes * 0.173
+    for_1024_weights = tile.block_m * x_bytes * 0.18
     if operands.instruction == "wgmma-rs":
-        for_1024_weights += (13.2 if x_bytes == 2 else 20.2) + 97 / tile.warps
+        for_1024_weights += 11.2 + 107 / tile.warps if x_bytes == 2 else 22.6 + 52 / tile.warps
     arithmetic = 50 + tile.block_n * tile.block_k / 1024 * for_1024_weights
-    loads = tile.block_m * tile.block_k * x_bytes / 115 + tile.block_n * operands.column_bytes / 72
+    loads = tile.block_m * tile.block_k * x_bytes / 105 + tile.block_n * operands.column_bytes / 147
     return math.hypot(arithmetic, loads)
 
 
 def _epilogue_cycles(tile: Tile) -> float:
-    is_split = tile.split_k > 1
-    parts = 0 if tile.is_persistent else tile.warps_k + is_split
-    return tile.block_m * tile.block_n / 1024 * (224 + 51 * parts) + 1820 * is_split
+    for_1024_sums = 95 + 16 * tile.warps_k * (not tile.is_persistent) + 257 * (tile.split_k > 1)
+    return tile.block_m * tile.block_n / 1024 * for_1024_sums + 750 * (tile.split_k - 1)

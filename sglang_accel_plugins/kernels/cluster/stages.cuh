@@ -49,7 +49,7 @@ struct Stage {
     DEVICE u32 is_free() const { return has_weights() + 16; }
     DEVICE u32 has_sums() const { return base + 1016; }
     DEVICE u32 weights() const { return base + 1024 + index * STAGE_BYTES; }
-    DEVICE u32 x() const { return weights() + X_OFFSET; }  // [slice, BLOCK_M, 128 bytes]
+    DEVICE u32 x() const { return weights() + X_OFFSET; }  // [slice, token, 128 bytes]
 
     DEVICE void advance() {
         if (++index == stages) index = 0, phase ^= 1;

@@ -195,7 +195,8 @@ class Tile:
         (m, n, steps), sms = problem, gpu.hardware().sms
         width = x.shape[1] * x.element_size()
         for tile, columns in self.launches(m, n, sms):
-            by_slice = m < tile.block_m or tile.bands > 1 or width % 128 > 0
+            has_gaps = m < tile.block_m and operands.instruction != "mma"
+            by_slice = has_gaps or tile.bands > 1 or width % 128 > 0
             rows = -(-min(m, tile.block_m) // tile.bands)
             if by_slice:
                 layout = (width // 2, len(x), 1), (width, width), (64, rows, 1)

@@ -59,11 +59,11 @@ struct Multiplier {
 
     DEVICE void add(Totals& totals, const Stage& stage, const Lane& lane) {
 #if GATED
-        add_stage(totals, stage, lane);
+        add_stage(totals, stage, lane, 1);
 #else
         const float weight = __shfl_sync(~0u, routing, step++ / steps);
         Totals sums = {};
-        add_stage(sums, stage, lane);
+        add_stage(sums, stage, lane, 1);
 #pragma unroll
         for (int i = 0; i < TILES; ++i)  // The odd sums are those of a second token.
             totals[i][0] += weight * sums[i][0], totals[i][2] += weight * sums[i][2];

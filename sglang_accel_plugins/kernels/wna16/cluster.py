@@ -28,7 +28,6 @@ class PackedTile(Tile):
 
     kernel: ClassVar[tuple[str, str]]
     """Its name and its file."""
-    batch: ClassVar[int] = 4
 
     @property
     def on_mma(self) -> bool:
@@ -36,9 +35,7 @@ class PackedTile(Tile):
 
     def operands(self, weight: PackedWeight) -> Operands:
         traits = (weight.bits, weight.kind, weight.kernel_group, weight.gated, weight.in_fp8)
-        return _operands(
-            self.kernel, self.block_k, self.on_mma, self.batch, weight.affine.dtype, *traits
-        )
+        return _operands(self.kernel, self.block_k, self.on_mma, weight.affine.dtype, *traits)
 
     def fits(self, weight: PackedWeight, m: int) -> bool:
         group = weight.kernel_group
@@ -99,7 +96,6 @@ def _operands(
     kernel: tuple[str, str],
     block_k: int,
     on_mma: bool,
-    batch: int,
     dtype: torch.dtype,
     bits: int,
     kind: str,
@@ -108,7 +104,7 @@ def _operands(
     in_fp8: bool,
 ) -> Operands:
     flags = {"GATED": gated, "IN_FP8": in_fp8, "BF16": dtype == torch.bfloat16}
-    macros = {"BITS": bits, "KIND": kind.upper(), "GROUP": group, "BATCH": batch}
+    macros = {"BITS": bits, "KIND": kind.upper(), "GROUP": group}
     return Operands(
         *kernel,
         (*macros.items(), *((name, int(flag)) for name, flag in flags.items())),

@@ -20,14 +20,14 @@ DEVICE u32 second_pair(u32 codes, u32 affine) {
     return BITS == 4 ? weight_pair<4, 4>(codes, affine) : weight_pair<0, 0>(codes >> 8, affine);
 }
 
-DEVICE void add_slice(Totals& totals, const Stage& stage, const Lane& lane, int slice) {
+DEVICE void add_slice(Totals& totals, const Stage& stage, const Lane& lane, int tokens, int slice) {
     uint2 affine[TILES];
 #pragma unroll
     for (int j = 0; j < BITS / 2; ++j) {
         // In this order, the lanes that load together meet in no bank, under either swizzle.
         const int row = j / 2 * 8 + 2 * lane.t + ((lane.t ^ j) & 1);
         u32 x[OCTETS][PAIRS];
-        const u32 x_row = slice * BLOCK_M + lane.g % BLOCK_M;
+        const u32 x_row = slice * tokens + lane.g % BLOCK_M;
 #pragma unroll
         for (int o = 0; o < OCTETS; ++o)
             load_x(x[o], stage.x() + swizzled<128>(x_row * 128 + row * 4 * PAIRS) + o * 1024);
@@ -53,7 +53,7 @@ DEVICE void add_slice(Totals& totals, const Stage& stage, const Lane& lane, int 
     }
 }
 
-DEVICE void add_stage(Totals& totals, const Stage& stage, const Lane& lane) {
+DEVICE void add_stage(Totals& totals, const Stage& stage, const Lane& lane, int tokens) {
 #pragma unroll
-    for (int i = 0; i < SLICES; ++i) add_slice(totals, stage, lane, lane.slice(i));
+    for (int i = 0; i < SLICES; ++i) add_slice(totals, stage, lane, BLOCK_M == 1 ? 1 : tokens, lane.slice(i));
 }

@@ -49,8 +49,13 @@ struct Output {
 #include "mma.cuh"
 
 struct Multiplier {
-    DEVICE Multiplier(const Output&, const Lane&, const Tile&, int) {}
-    DEVICE void add(Totals& totals, const Stage& stage, const Lane& lane) { add_stage(totals, stage, lane); }
+    int tokens;
+
+    DEVICE Multiplier(const Output&, const Lane&, const Tile& tile, int) : tokens(tile.tokens) {}
+
+    DEVICE void add(Totals& totals, const Stage& stage, const Lane& lane) const {
+        add_stage(totals, stage, lane, tokens);
+    }
 };
 #endif
 #include "gemm.cuh"

@@ -60,6 +60,8 @@ struct Multiplier {
         }
     }
 
+    // A batch is so many `wgmma`s. Smaller ones gain 4% where each is long, and else lose as much.
+    static constexpr int BATCH = !IN_FP8 && BLOCK_M >= 64 ? 2 : 4;
     // Given the registers, it dequantizes one batch while the tensor cores work on the one before.
     static constexpr bool OVERLAP = TILES * OCTETS * 4 + 32 + 8 * BATCH <= CONSUMER_REGISTERS;
 
