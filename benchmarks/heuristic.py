@@ -20,7 +20,7 @@ from sglang_accel_plugins.utils import environment
 
 QWEN_3_8B = (4096, 12288, 32, 8)
 MODELS = {
-    "Qwen3-4B": (2560, 9728, 32, 8),
+    "Phi-3-mini": (3072, 8192, 24, 24),  # Its 32 heads of 96 are as wide.
     "Qwen3-14B": (5120, 17408, 40, 8),
     "Gemma-2-27B on two ranks": (4608, 36864, 32, 16, 2),
 }

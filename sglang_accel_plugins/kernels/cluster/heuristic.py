@@ -1,7 +1,7 @@
 """Which tiles suit a GEMM, best first. They go by its shape and the number of SMs.
 
-The figures were fitted on an H200, to the layers of Llama-3-8B, Llama-3.2-1B, Qwen2.5-7B, and
-Llama-3-70B on four ranks. benchmarks/heuristic.py tries them on other models.
+The figures were fitted on an H200, to the layers of Llama-3-8B, Llama-3.2-1B, Qwen2.5-7B,
+Qwen3-4B, and Llama-3-70B on four ranks. benchmarks/heuristic.py tries them on other models.
 """
 
 import itertools
@@ -49,14 +49,19 @@ _SPLITS = (1, 2, 3, 4)
 
 def on_mma(kind: Callable[..., T], m: int, n: int, k: int, bits: int, sms: int) -> list[T]:
     """Reading the weights is the cost. So each SM gets one tile, as narrow as that allows."""
-    tiles: list[T] = []
-    for split_k in (2, 1) if n // 8 <= sms else (1, 2):
-        if split_k <= sms:
-            width = -(-n // 16 // (sms // split_k))
-            own = [kind(m, *each, split_k) for each in _mma_layouts(m, width, bits)]
-            # Each stage costs a wait. Of as many stages, shallow ones reach less far past K.
-            tiles += sorted(own, key=lambda tile: (tile.steps(k), tile.block_k))
-    return [*tiles, *(kind(m, block_n, 1024 // bits, 8, 1, 1) for block_n in (256, 128))]
+
+    def cost(tile: Tile) -> int:
+        """In weights. A stage's wait takes as long as 10,000, and a cluster's sum as 80,000."""
+        steps = -(-tile.steps(k) // tile.split_k)
+        return steps * (tile.block_n * tile.block_k + 10_000) + 80_000 * (tile.split_k - 1)
+
+    one_wave = [
+        kind(m, *layout, split_k)
+        for split_k in (1, 2)[:sms]
+        for layout in _mma_layouts(m, -(-n // 16 // (sms // split_k)), bits)
+    ]
+    persistent = [kind(m, block_n, 1024 // bits, 8, 1, 1) for block_n in (256, 128)]
+    return sorted(one_wave, key=cost) + persistent
 
 
 def _mma_layouts(m: int, width: int, bits: int) -> Iterator[tuple[int, int, int, int]]:
