@@ -32,7 +32,7 @@ def prepare(layers, tunes=False):
         os.environ[environment.TUNE] = str(int(tunes))
         torch.cuda.synchronize()
         start = time.perf_counter()
-        warm_up("gemlite", layers[0], with_gemlite=True)
+        warm_up("gemlite", layers[0], with_gemlite=False)
         return time.perf_counter() - start, dict(wna16.PLANS)
 
 
