@@ -17,7 +17,8 @@ DEVICE void store_directly(
 #pragma unroll
         for (int j = 0; j < 2 * OCTETS; ++j) {
             const int down = j / 2 * 8 + j % 2;
-            const float scale = Output::SCALED && down < left ? __ldg(scales + down * out.stride()) : 1;
+            const float scale =
+                Output::SCALED && down < left ? __ldg(scales + down * out.stride()) : 1;
             const auto result = out.result(pair, scale, lane.sums(totals, i, j));
             store_if(down < left, first + down * pitch, result);
         }

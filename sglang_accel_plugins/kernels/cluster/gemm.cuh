@@ -18,7 +18,11 @@ DEVICE void for_each_tile(const Work& work, Body body) {
 
 // Weights depend on no other kernel, so the ring fills while the one before this still runs.
 DEVICE void produce_weights(
-    const TensorMap& codes, const TensorMap& scales, const Output& out, const Work& work, Stage stage
+    const TensorMap& codes,
+    const TensorMap& scales,
+    const Output& out,
+    const Work& work,
+    Stage stage
 ) {
     Stage landed = stage;
     int ahead = 0;
@@ -115,7 +119,10 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
 
     if (warp < CONSUMERS) {
         grow_registers<CONSUMER_REGISTERS>();
-        consume(out, work, stage, {int(warp % WARPS_N), int(warp / WARPS_N), int(lane / 4), int(lane % 4)});
+        consume(
+            out, work, stage,
+            {int(warp % WARPS_N), int(warp / WARPS_N), int(lane / 4), int(lane % 4)}
+        );
     } else {
         shrink_registers<PRODUCER_REGISTERS>();
         if (threadIdx.x == THREADS) produce_weights(codes, scales, out, work, stage);

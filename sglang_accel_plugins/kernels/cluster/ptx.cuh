@@ -23,14 +23,19 @@ DEVICE void shrink_registers() {
 }
 
 DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 DEVICE void mbarrier_init(u32 barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
+                 : "memory");
 }
 
-DEVICE void mbarrier_publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void mbarrier_publish() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 DEVICE void mbarrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -42,9 +47,12 @@ DEVICE void mbarrier_expect(u32 barrier, int bytes) {
 }
 
 DEVICE void mbarrier_wait(u32 barrier, int phase) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra again; }" ::"r"(barrier), "r"(phase)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(barrier),
+        "r"(phase)
+        : "memory"
+    );
 }
 
 // One wait after another would add up their latencies.
@@ -96,10 +104,12 @@ DEVICE u32 in_cta(u32 address, int rank) {
 }
 
 DEVICE void send(float4 values, int rank, u32 to, u32 barrier) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-                 "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_cta(to, rank)),
-                 "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(in_cta(barrier, rank))
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_cta(to, rank)),
+        "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(in_cta(barrier, rank))
+        : "memory"
+    );
 }
 
 template <class T>
@@ -110,8 +120,10 @@ DEVICE T& shared(u32 address) {
 // Without a branch, which would keep the loads after it waiting.
 template <class T>
 DEVICE void store_if(bool wanted, T* to, T value) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b%3 [%1], %2; }" ::"r"(u32(wanted)),
-                 "l"(to), "r"(u32(value)), "n"(8 * int(sizeof(T))));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b%3 [%1], %2; }" ::"r"(u32(wanted)),
+        "l"(to), "r"(u32(value)), "n"(8 * int(sizeof(T)))
+    );
 }
 
 // Where TMA puts the byte at `offset`, if rows have ROW_BYTES.

@@ -100,6 +100,7 @@ class Tile:
         return min(SHARED_BYTES // self.stage_bytes(operands), _MAX_STAGES)
 
     def shared_bytes(self, operands: Operands) -> int:
+        """Always over half of an SM's."""
         parts = self.warps_k + (self.split_k > 1)
         sums = 0 if self.is_persistent else parts * self.block_m * (self.block_n + 4) * 4 + 128
         return max(self.stages(operands) * self.stage_bytes(operands), sums, 116 << 10)
@@ -115,9 +116,8 @@ class Tile:
         return (
             self.warps % 4 == 0
             and self.warps <= 28
-            and self.block_n % (16 * self.warps_n)
-            == self.block_k % (operands.slice * self.warps_k)
-            == 0
+            and self.block_n % (16 * self.warps_n) == 0
+            and self.block_k % (operands.slice * self.warps_k) == 0
             and (self.block_m % (8 * self.bands) == 0 or (self.block_m == 1 and not on_wgmma))
             and not (on_wgmma and self.warps_n % 4)
             and self.split_k <= min(8, self.steps(k))

@@ -55,7 +55,7 @@ def _serves(gate_up: Projection, down: Projection, top_k: int) -> bool:
     )
 
 
-def tiles(projection: Projection, rows: int, sms: int) -> list[Cluster]:
+def _tiles(projection: Projection, rows: int, sms: int) -> list[Cluster]:
     """For a result of so many rows, best first."""
     weight = _weight(projection)
     offered = heuristic.on_mma(Cluster, 1, weight.n, weight.k, weight.bits, sms // rows)
@@ -72,6 +72,6 @@ def choose(gate_up: Projection, down: Projection, ids: torch.Tensor, sms: int) -
         return []
     key = (tokens, top_k, sms, *((w.n, w.k, w.bits, w.group) for w in weights))
     if key not in _CHOSEN:
-        both = tiles(gate_up, tokens * top_k, sms)[:1] + tiles(down, tokens, sms)[:1]
+        both = _tiles(gate_up, tokens * top_k, sms)[:1] + _tiles(down, tokens, sms)[:1]
         _CHOSEN[key] = both if len(both) == 2 else []
     return _CHOSEN[key]

@@ -37,13 +37,17 @@ DEVICE Source source_of(const Output& out, const Tile& tile, int step) {
     const u32 slot = GATED ? tile.token : tile.token * out.top_k + step / out.steps;
     const u32 expert = out.ids[slot];
     if (expert >= out.experts) return {-1, -1, 0};
-    return {int(expert), int(GATED ? slot / out.top_k : slot), int(GATED ? step : step % out.steps)};
+    return {
+        int(expert), int(GATED ? slot / out.top_k : slot), int(GATED ? step : step % out.steps)
+    };
 }
 
 DEVICE void fetch_weights(
     const TensorMap& words, const TensorMap& affine, const Stage& stage, Source from, int column
 ) {
-    tma_load_4d(stage.weights(), words, from.step * ROWS, column / 16, from.matrix, stage.has_weights());
+    tma_load_4d(
+        stage.weights(), words, from.step * ROWS, column / 16, from.matrix, stage.has_weights()
+    );
     fetch_affine(affine, stage, from, column);
 }
 
@@ -54,7 +58,8 @@ struct Multiplier {
     DEVICE Multiplier(const Output& out, const Lane& lane, const Tile& tile, int)
         : step(tile.first_step), steps(out.steps) {
         const u32 choice = 4 * lane.g + lane.t, slot = tile.token * out.top_k + choice;
-        if (!GATED && choice < out.top_k && u32(out.ids[slot]) < out.experts) routing = out.routing[slot];
+        if (!GATED && choice < out.top_k && u32(out.ids[slot]) < out.experts)
+            routing = out.routing[slot];
     }
 
     DEVICE void add(Totals& totals, const Stage& stage, const Lane& lane) {

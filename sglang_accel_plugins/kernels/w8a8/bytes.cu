@@ -29,7 +29,9 @@ struct Output {
     DEVICE const float* token_scale(int token) const { return token_scales + token * token_stride; }
 
     // A division by way of floats is far shorter, and exact for up to 2 ** 20 columns.
-    DEVICE float scale(u32 column) const { return __ldg(scales + int((column + 0.5f) * per_group)); }
+    DEVICE float scale(u32 column) const {
+        return __ldg(scales + int((column + 0.5f) * per_group));
+    }
 
     DEVICE Pair pair(u32 column) const {
         const u32 left = GATED ? column / 2 : column, right = left + (GATED ? n / 2 : 1);
@@ -57,7 +59,8 @@ struct Multiplier {
 #pragma unroll
         for (int unit = 0; unit < SLICES * TILES; ++unit) {
             const int slice = lane.slice(unit / TILES), i = unit % TILES;
-            const u32 codes = wgmma_place(stage.weights()) + (slice * BLOCK_N + lane.tile(i) / 4 * 64) * 8;
+            const u32 codes =
+                wgmma_place(stage.weights()) + (slice * BLOCK_N + lane.tile(i) / 4 * 64) * 8;
             const u32 x = wgmma_place(stage.x()) + slice * BLOCK_M * 8;
 #pragma unroll
             for (int j = 0; j < 4; ++j) wgmma(totals[i], codes + 2 * j, x + 2 * j);

@@ -2,7 +2,7 @@
 
 enum { PLAIN, CENTERED, ZERO, FP8 };
 
-// A stage holds this many words for each column, and after all words [group, column, scale and offset].
+// A stage holds this many words for each column, and then [group, column, scale and offset].
 constexpr int ROWS = BLOCK_K * BITS / 32;
 
 DEVICE void fetch_affine(const TensorMap& affine, const Stage& stage, Source from, int column) {
@@ -59,7 +59,9 @@ DEVICE u32 masked(u32 bits, u32 rest) {
 // too small, with the right digits. The epilogue makes up for it.
 constexpr float SUMS_FACTOR = SUBNORMAL ? 0x1p64f : 1;
 
-DEVICE constexpr u32 bf16_powers(int low, int high) { return (127 + low) << 7 | (127 + high) << 23; }
+DEVICE constexpr u32 bf16_powers(int low, int high) {
+    return (127 + low) << 7 | (127 + high) << 23;
+}
 
 // The weights that two codes stand for. They begin at bits LOW and HIGH (0 or 4) of the two halves.
 template <int LOW, int HIGH>

@@ -34,7 +34,8 @@ DEVICE void add_slice(Totals& totals, const Stage& stage, const Lane& lane, int 
 #pragma unroll
         for (int i = 0; i < TILES; ++i) {
             if (j == 0 || (j == 2 && GROUP < 64))
-                affine[i] = affine_of(stage, lane, i, slice * 64 + (GROUP < 64 ? row * 2 * PAIRS : 0));
+                affine[i] =
+                    affine_of(stage, lane, i, slice * 64 + (GROUP < 64 ? row * 2 * PAIRS : 0));
             const u32 first = stage.weights() + (lane.tile(i) * ROWS + slice * 2 * BITS) * 64;
             const uint2 words = shared<uint2>(first + swizzled<64>(row * 64 + lane.g * 8));
 #pragma unroll
@@ -47,7 +48,8 @@ DEVICE void add_slice(Totals& totals, const Stage& stage, const Lane& lane, int 
                     second_pair(codes.y, affine[i].y),
                 };
 #pragma unroll
-                for (int o = 0; o < OCTETS; ++o) mma(totals[i] + 4 * o, weights, x[o][p], x[o][p + 1]);
+                for (int o = 0; o < OCTETS; ++o)
+                    mma(totals[i] + 4 * o, weights, x[o][p], x[o][p + 1]);
             }
         }
     }
@@ -55,5 +57,6 @@ DEVICE void add_slice(Totals& totals, const Stage& stage, const Lane& lane, int 
 
 DEVICE void add_stage(Totals& totals, const Stage& stage, const Lane& lane, int tokens) {
 #pragma unroll
-    for (int i = 0; i < SLICES; ++i) add_slice(totals, stage, lane, BLOCK_M == 1 ? 1 : tokens, lane.slice(i));
+    for (int i = 0; i < SLICES; ++i)
+        add_slice(totals, stage, lane, BLOCK_M == 1 ? 1 : tokens, lane.slice(i));
 }

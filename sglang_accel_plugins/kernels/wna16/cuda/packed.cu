@@ -32,7 +32,8 @@ struct Output {
 
     DEVICE Pair pair(int column) const {
         const u32 both = bias ? __ldg(bias + column / 2) : 0;
-        const float2 scales = IN_FP8 ? __ldg(fp8_scales + column / 2) : float2{SUMS_FACTOR, SUMS_FACTOR};
+        const float2 scales =
+            IN_FP8 ? __ldg(fp8_scales + column / 2) : float2{SUMS_FACTOR, SUMS_FACTOR};
         return {scales, {widened(both), widened(both >> 16)}};
     }
 

@@ -40,9 +40,16 @@ struct Multiplier {
 
     // The left operand of one `wgmma`, which is the quarter `q` of a slice.
     DEVICE void dequantize(
-        u32 (&weights)[4], uint2& affine, const Stage& stage, const Lane& lane, int slice, int i, int q
+        u32 (&weights)[4],
+        uint2& affine,
+        const Stage& stage,
+        const Lane& lane,
+        int slice,
+        int i,
+        int q
     ) const {
-        constexpr int ROWS_AT_ONCE = SLICE * BITS / 256;  // What four lanes take into a register each.
+        // What four lanes take into a register each.
+        constexpr int ROWS_AT_ONCE = SLICE * BITS / 256;
         const int row = slice * 8 * ROWS_AT_ONCE + (ROWS_AT_ONCE == 2 ? lane.t / 2 : 0);
         const u32 first = stage.weights() + (row * BLOCK_N + lane.column(i)) * 4;
         const u32 byte = ROWS_AT_ONCE == 2 ? lane.t % 2 * 2 : lane.t;
@@ -51,7 +58,8 @@ struct Multiplier {
         for (int j = 2 * q; j < 2 * q + 2; ++j) {
             if (j * SLICE / 8 % GROUP == 0) {
                 affine = affine_of(stage, lane, i, slice * SLICE + j * SLICE / 8);
-                if (IN_FP8) affine = {rescaled(affine.x, inverses[i].x), rescaled(affine.y, inverses[i].y)};
+                if (IN_FP8)
+                    affine = {rescaled(affine.x, inverses[i].x), rescaled(affine.y, inverses[i].y)};
             }
             const uint2 words = shared<uint2>(first + j * ROWS_AT_ONCE * BLOCK_N * 4);
             constexpr auto convert = IN_FP8 ? fp8_quad : picked_pair;
