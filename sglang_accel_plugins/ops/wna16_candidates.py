@@ -36,7 +36,8 @@ def candidates(
 ) -> Candidates[Wna16Kernel]:
     """Those that fit this weight."""
     fitting = heuristic.wgmma_tiles(
-        Cluster, lambda tile: tile.operands(weight) if tile.fits(weight, 1) else None
+        Cluster,
+        lambda tile: tile.operands(weight) if gpu.is_hopper and tile.fits(weight, 1) else None,
     )
 
     def for_hopper(m: int) -> list[Wna16Kernel]:

@@ -14,28 +14,7 @@ from sglang_accel_plugins.kernels.cluster.tile import Operands, Tile
 T = TypeVar("T", bound=Tile)
 
 _STAGE_CODE_BYTES = 32 << 10
-_HEIGHTS = (
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    144,
-    160,
-    176,
-    192,
-    208,
-    224,
-    256,
-    288,
-    320,
-    352,
-)
+_HEIGHTS = (8, 16, 24, 32, *range(48, 225, 16), 256, 288, 320, 352)
 _LAYOUTS = (  # block_n, warps_n, warps_k
     *((64, 4, warps_k) for warps_k in (1, 2, 4)),
     *((128, 8, warps_k) for warps_k in (1, 2)),

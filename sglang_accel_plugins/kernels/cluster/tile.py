@@ -13,6 +13,7 @@ from typing_extensions import Self
 from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.cluster import nvrtc, wgmma
 from sglang_accel_plugins.kernels.layout import round_up
+from sglang_accel_plugins.kernels.waves import before_last_wave
 
 SHARED_BYTES = 226 << 10
 """For stages or sums. With one more KiB for the barriers, it is all that an SM has."""
@@ -163,11 +164,9 @@ class Tile:
 
     def launches(self, m: int, n: int, sms: int) -> list[tuple[Self, range]]:
         """Where the last wave would leave most SMs idle, tiles of half the height take it."""
-        down, across = self.tiles(m, n)
-        whole = down * across // sms * sms // down
-        if not self.has_halves or whole in (0, across) or 2 * down * (across - whole) > sms:
+        edge = before_last_wave(*self.tiles(m, n), sms) * self.block_n
+        if not (self.has_halves and edge):
             return [(self, range(n))]
-        edge = whole * self.block_n
         return [(self, range(edge)), (self.halved, range(edge, n))]
 
     @property

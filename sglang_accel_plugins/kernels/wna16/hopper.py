@@ -10,6 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import fp8_tokens, launch
+from sglang_accel_plugins.kernels.waves import before_last_wave
 from sglang_accel_plugins.kernels.wna16.hopper_kernel import hopper_kernel
 from sglang_accel_plugins.kernels.wna16.mma import Tiled
 from sglang_accel_plugins.kernels.wna16.reference import PackedWeight
@@ -119,12 +120,10 @@ class HopperWaves(Hopper):
         return self.split_k == 1 and weight.n % self.block_n == 0 and super().fits(weight, m)
 
     def launches(self, weight: PackedWeight, m: int) -> list[tuple[Hopper, range]]:
-        sms = gpu.hardware().sms
-        down, across = self.tiles(weight, m)
-        whole = down * across // sms * sms // down
-        if whole in (0, across) or 2 * down * (across - whole) > sms:
+        edge = before_last_wave(*self.tiles(weight, m), gpu.hardware().sms) * self.block_n
+        if not edge:
             return super().launches(weight, m)
-        edge, halved = whole * self.block_n, replace(self, block_m=self.block_m // 2)
+        halved = replace(self, block_m=self.block_m // 2)
         return [(self, range(edge)), (halved, range(edge, weight.n))]
 
 
