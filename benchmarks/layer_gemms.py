@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 
 import torch
 import triton
@@ -16,8 +17,6 @@ from sglang_accel_plugins.tuning.timing import GraphTimer
 
 LAYERS = 3
 """Enough that none is still in the L2 cache when its turn comes again."""
-# A step would be just past an edge of a plan's range.
-TOKENS = sorted({edge + more for edge in wna16_candidates.EDGES[:-1] for more in (0, 1)})
 
 
 @triton.jit
@@ -68,29 +67,31 @@ def reads(layers, early):
     ]
 
 
-def microseconds(timer, calls, tokens):
-    """For a layer. Few tokens get a longer graph, since its start costs microseconds too."""
-    for call in calls[:4]:
+def microseconds(timer, ways, tokens):
+    """For a layer, each way in turn. Few tokens get a longer graph, since its start takes time."""
+    for call in itertools.chain(*(calls[:4] for calls in ways)):
         call()
-    return 4 * timer.median(calls * (4 if tokens <= 128 else 1), 5 if tokens <= 512 else 3)
+    times = timer.in_turns([calls * (4 if tokens <= 128 else 1) for calls in ways], 8)
+    return [4 * statistics.median(each) for each in times]
+
+
+def print_rows(labels, columns):
+    for label, *times in zip(labels, *columns, strict=True):
+        print(label, *(f"{time:.1f}" for time in times), sep=",", flush=True)
 
 
 if __name__ == "__main__":
     shapes, timer = layer_shapes(*LLAMA_3_8B), GraphTimer()
-    ways = {
+    kinds = {
         "4 bits": new_layers(shapes),
         "FP8 prefill": new_layers(shapes, fp8_prefill=True),
         "8 bits": new_layers(shapes, "gemlite-32-8-None"),
     }
-    warm_up("gemlite", [linear for layers in ways.values() for linear in layers[0]], False)
-    print("tokens", *ways, sep=",")
-    for name, early in (("read", False), ("read without order", True)):
-        print(
-            name,
-            *(f"{microseconds(timer, reads(each, early), 1):.1f}" for each in ways.values()),
-            sep=",",
-        )
-    for m in TOKENS:
-        print(
-            m, *(f"{microseconds(timer, gemms(each, m), m):.1f}" for each in ways.values()), sep=","
-        )
+    warm_up("gemlite", [linear for layers in kinds.values() for linear in layers[0]], False)
+    print("tokens", *kinds, sep=",")
+    ways = ([reads(layers, early) for early in (False, True)] for layers in kinds.values())
+    print_rows(("read", "read without order"), [microseconds(timer, each, 1) for each in ways])
+    for edge in wna16_candidates.EDGES[:-1]:  # A step would be just past one.
+        sides = (edge, edge + 1)
+        ways = ([gemms(layers, m) for m in sides] for layers in kinds.values())
+        print_rows(sides, [microseconds(timer, each, edge) for each in ways])

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+Calls = Sequence[Callable[[], object]]
+
 
 def copies_to_outgrow_cache(size_bytes: int) -> int:
     """How many copies of an operand to cycle through, so that none is still in the L2 cache."""
@@ -28,25 +30,41 @@ class GraphTimer:
         self._pool = torch.cuda.graph_pool_handle()
         self._last: torch.cuda.CUDAGraph | None = None  # Keeps the pool, so its memory is reused.
 
-    def samples(self, calls: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-        """Microseconds for each call, averaged over `calls`, once for each repeat."""
+    def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        marks = [torch.cuda.Event(True) for _ in range(repeats + 1)]  # type: ignore[no-untyped-call]
+        calls[0]()  # cuBLAS sets up its workspace on first use of a stream.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+        self._last = graph
+        return graph
+
+    def in_turns(self, ways: Sequence[Calls], rounds: int) -> list[list[float]]:
+        """For each way and round, the microseconds that its calls take on average.
+
+        The ways take turns, forth and back, since a busy GPU lowers its clock by a tenth or more.
+        """
+        order = [
+            i for turn in range(rounds) for i in sorted(range(len(ways)), reverse=turn % 2 > 0)
+        ]
+        marks = [torch.cuda.Event(True) for _ in range(len(order) + 1)]  # type: ignore[no-untyped-call]
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            calls[0]()  # cuBLAS sets up its workspace on first use of a stream.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                for call in calls:
-                    call()
-            finally:
-                graph.capture_end()
-            for mark in marks:
+            graphs = [self._capture(calls) for calls in ways]
+            for graph in graphs:  # The first replay also uploads it.
                 graph.replay()
+            marks[0].record(self._stream)
+            for i, mark in zip(order, marks[1:], strict=True):
+                graphs[i].replay()
                 mark.record(self._stream)
         self._stream.synchronize()
-        self._last = graph
-        return [a.elapsed_time(b) * 1e3 / len(calls) for a, b in itertools.pairwise(marks)]
+        times: list[list[float]] = [[] for _ in ways]
+        for i, (start, end) in zip(order, itertools.pairwise(marks), strict=True):
+            times[i].append(start.elapsed_time(end) * 1e3 / len(ways[i]))
+        return times
 
-    def median(self, calls: Sequence[Callable[[], object]], repeats: int = 3) -> float:
-        return statistics.median(self.samples(calls, repeats))
+    def median(self, calls: Calls, repeats: int = 3) -> float:
+        return statistics.median(self.in_turns([calls], repeats)[0])

@@ -65,8 +65,9 @@ class Tuner(ABC, Generic[Kernel]):
     def _timer(self) -> GraphTimer:
         return GraphTimer()
 
-    def times(self, kernel: Kernel, m: int, repeats: int) -> list[float]:
-        return self._timer.samples(self.calls(kernel, m), repeats)
+    def times(self, kernels: Sequence[Kernel], m: int, rounds: int) -> dict[Kernel, list[float]]:
+        samples = self._timer.in_turns([self.calls(kernel, m) for kernel in kernels], rounds)
+        return dict(zip(kernels, samples, strict=True))
 
     def read(self, stored: object) -> Plan[Kernel]:
         """A stored plan whose kernels fit the shape. Raises `ValueError`."""
@@ -112,10 +113,10 @@ class Tuner(ABC, Generic[Kernel]):
         self._compile(kernel for m in self.candidates for kernel in self._fitting(m))
         plan = {}
         for m in self.candidates:
-            right = self._right(m)
+            first = self.times(self._right(m), m, 2)
             # Other work on the GPU only ever adds time, and must not knock a kernel out.
-            finalists = sorted(right, key=lambda kernel: min(self.times(kernel, m, 2)))[:3]
-            plan[m] = min(finalists, key=lambda kernel: median(self.times(kernel, m, 9)))
+            final = self.times(sorted(first, key=lambda kernel: min(first[kernel]))[:3], m, 8)
+            plan[m] = min(final, key=lambda kernel: median(final[kernel]))
         return plan
 
     def passes(self, kernel: Kernel, m: int) -> bool | None:

@@ -46,8 +46,8 @@ class MadeUp(Tuner):
     def calls(self, kernel, m):
         raise AssertionError("there is nothing to time")
 
-    def times(self, kernel, m, repeats):
-        return [abs(kernel.size - (self.best or m))] * repeats
+    def times(self, kernels, m, rounds):
+        return {kernel: [abs(kernel.size - (self.best or m))] * rounds for kernel in kernels}
 
     def adopt(self, plan):
         self.plan = {m: kernel.size for m, kernel in plan.items()}
