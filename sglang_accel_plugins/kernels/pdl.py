@@ -12,7 +12,7 @@ MAX_PDL_TOKENS = 256
 
 
 def pdl_options(tokens: int = 1) -> dict[str, Any]:
-    """The launch options. PDL shortens decode steps, and prefill was slower with it."""
+    """The launch options. PDL shortens decode steps, and most prefills were slower with it."""
     pdl = tokens <= MAX_PDL_TOKENS and gpu.has_pdl()
     return {"PDL": pdl, "launch_pdl": pdl}
 

@@ -37,7 +37,7 @@ def _norm(
         return _norm_like(x, residual, fp8_prefill, static_scale)
     given = (dense(x), None if residual is None else dense(residual), dense(weight), epsilon)
     carried = fp8_prefill and len(x) > MAX_16_BIT_TOKENS
-    early = len(x) <= MAX_PDL_TOKENS and _feeds_clusters(*x.shape)
+    early = carried or (len(x) <= MAX_PDL_TOKENS and _feeds_clusters(*x.shape))
     out, *total = launch.rms_norm(*given, carried, static_scale, early)
     return [out.view(CARRIER) if fp8_prefill else out, *total]
 

@@ -95,7 +95,7 @@ def test_kernels_of_the_fp8_prefill_compile(capability):
 def test_kernels_for_fp8_activations_compile(capability, static):
     given = {"x_ptr": "*bf16", "out_ptr": "*fp8e4nv", "TILE": 4096, "PDL": capability >= 90}
     given["STATIC"] = static
-    assert "satfinite" in build_fp8(kernels.quantize_kernel, capability, **given, EAGER=static)
+    assert "satfinite" in build_fp8(kernels.quantize_kernel, capability, **given)
     for kernel in (kernels.norm_kernel, kernels.silu_mul_kernel):
         assert "satfinite" in build_fp8(kernel, capability, **given)
 

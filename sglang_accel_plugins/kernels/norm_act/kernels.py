@@ -62,11 +62,10 @@ def quantize_kernel(
     scale_ptr: tl.tensor,
     width: tl.tensor,
     STATIC: tl.constexpr,
-    EAGER: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    pdl_begin(PDL, EAGER)
+    pdl_begin(PDL)
     offsets, inside = _offsets(width, TILE, STATIC)
     x = tl.load(x_ptr + offsets, inside, 0).to(tl.float32)
     if STATIC:

@@ -41,25 +41,25 @@ def _run(
     dtype = FP8 if static else fp8_tokens.CARRIER if carried else x.dtype
     out: torch.Tensor = x.new_empty((len(x), width), dtype=dtype)
     results = fp8_tokens.parts(out) if carried else (out, static_scale)
-    options = whole_rows(len(x), width) | options
+    # The GEMMs that take `fp8_tokens` fill their SMs, and gain from PDL at any token count.
+    options = whole_rows(1 if carried else len(x), width) | options
     grid = (len(x), -(-width // options["TILE"]))
     kernel[grid](*operands, *results, width, STATIC=static, **options)
     return out
 
 
 def quantize_carried(x: torch.Tensor) -> torch.Tensor:
-    return _run(quantize_kernel, (x,), x.shape[1], True, EAGER=False)
+    warps = max(whole_rows(1, x.shape[1])["TILE"] // 2048, 2)  # Fewer than a norm's, for many rows.
+    return _run(quantize_kernel, (x,), x.shape[1], True, num_warps=min(warps, 16))
 
 
 def quantize_static(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return _run(
-        quantize_kernel, (x,), x.shape[1], False, scale, EAGER=True, TILE=_TILE, num_warps=4
-    )
+    return _run(quantize_kernel, (x,), x.shape[1], False, scale, TILE=_TILE, num_warps=4)
 
 
 def quantize_per_token(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
-    options = {"STATIC": False, "EAGER": True, **whole_rows(*x.shape)}
+    options = {"STATIC": False, **whole_rows(*x.shape)}
     quantize_kernel[len(x),](x, codes, scales, x.shape[1], **options)
     return codes, scales
 
