@@ -4,8 +4,8 @@ The three models had no part in making it. Point TRITON_CACHE_DIR and CUDA_CACHE
 folders, so that the first figure is that of a first start.
 """
 
+import functools
 import os
-import statistics
 import tempfile
 import time
 
@@ -20,9 +20,9 @@ from sglang_accel_plugins.utils import environment
 
 QWEN_3_8B = (4096, 12288, 32, 8)
 MODELS = {
-    "Phi-3-mini": (3072, 8192, 24, 24),  # Its 32 heads of 96 are as wide.
-    "Qwen3-14B": (5120, 17408, 40, 8),
-    "Gemma-2-27B on two ranks": (4608, 36864, 32, 16, 2),
+    "Qwen2.5-3B": (2048, 11008, 16, 2),
+    "Gemma-3-12B": (3840, 15360, 32, 16),  # Half as many heads of 256 are as wide.
+    "Yi-34B on two ranks": (7168, 20480, 56, 8, 2),
 }
 
 
@@ -36,17 +36,20 @@ def prepare(layers, tunes=False):
         return time.perf_counter() - start, dict(wna16.PLANS)
 
 
+def under(plans, call):
+    wna16.PLANS.update(plans)
+    call()
+
+
 def compare(name, shapes, timer):
     layers = {True: new_layers(shapes, fp8_prefill=True), False: new_layers(shapes)}
     plans = [prepare(layers[True], tunes)[1] for tunes in (False, True)]
     for m in wna16_candidates.EDGES:
         for in_fp8 in {False, m > MAX_16_BIT_TOKENS}:
-            times, calls = ([], []), gemms(layers[in_fp8], m)
-            for turn in (0, 1, 1, 0):  # The clock drifts.
-                wna16.PLANS.update(plans[turn])
-                times[turn].append(microseconds(timer, calls, m))
-            medians = (f"{statistics.median(each):.1f}" for each in times)
-            print(name, m, "FP8" if in_fp8 else "16-bit", *medians, sep=",", flush=True)
+            calls = gemms(layers[in_fp8], m)
+            ways = [[functools.partial(under, each, call) for call in calls] for each in plans]
+            times = (f"{time:.1f}" for time in microseconds(timer, ways, m))
+            print(name, m, "FP8" if in_fp8 else "16-bit", *times, sep=",", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,8 +31,8 @@ def candidates(call: Gemm, gpu: Hardware) -> Candidates[W8a8Kernel]:
     fitting = heuristic.wgmma_tiles(
         Cluster, lambda tile: tile.operands(call) if gpu.is_hopper and tile.fits(call, 1) else None
     )
-    # Few tokens leave only reading to do, which narrow tiles spread best.
-    narrow = {tile: operands for tile, operands in fitting.items() if tile.block_n == 64}
+    # Few tokens leave only reading to do, which narrow tiles spread best. Widening needs warps.
+    narrow = {t: each for t, each in fitting.items() if t.block_n == 64 or call.x_scale is None}
 
     def at(m: int) -> list[W8a8Kernel]:
         # The last range is unbounded, so it gets the tiles that suit far more tokens.
@@ -40,7 +40,9 @@ def candidates(call: Gemm, gpu: Hardware) -> Candidates[W8a8Kernel]:
         clusters = heuristic.on_wgmma(narrow if m <= 32 else fitting, *problem)[:_MAX_CLUSTERS]
         ours: list[W8a8Kernel] = [*clusters, *_split_k(call, m, gpu)]
         if call.x_scale is None:
-            return [*ours, Dequantize()] if m <= 96 else [Dequantize(), *ours]
+            return (
+                [*ours, Dequantize()] if m <= (384 if clusters else 96) else [Dequantize(), *ours]
+            )
         if call.x.dtype != FP8:
             return [*ours, *(_LARGE_INT8_TILES if m > 128 else ())]
         theirs: list[W8a8Kernel] = [Gated(), ScaledMm()]

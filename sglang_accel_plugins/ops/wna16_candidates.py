@@ -14,10 +14,10 @@ from sglang_accel_plugins.tuning.plans import Candidates
 
 # The largest M of each range. The last range is unbounded, and only `Dequantize` takes any M.
 EDGES: tuple[int, ...] = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-EDGES += (288, 320, 352, 384, 448, 512, 576, 640, 704, 768, 896, 1024, 1152, 1280, 1408, 1536)
-EDGES += (1664, 1792, 2048, 2304, 2560, 2816, 3072, 3584, 4096, 4097)
+EDGES += (288, 320, 352, 384, 448, 512, 576, 640, 704, 768, 896, 1024, 1152, 1280, 1408, 1472)
+EDGES += (1536, 1664, 1792, 1920, 2048, 2304, 2560, 2816, 3072, 3328, 3584, 4096, 4097)
 _MAX_CLUSTERS = 10
-_MAX_CLUSTER_TOKENS_IN_FP8 = 2048
+_MAX_CLUSTER_TOKENS_IN_FP8 = 2816
 _MAX_MMA_KERNEL_TOKENS = 256
 """About where `Mma`'s arithmetic takes as long as dequantizing. By their data sheets, that is
 between 170 and 290 tokens on an A100, an H200, a B200 and an RTX 4090."""

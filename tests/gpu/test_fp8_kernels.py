@@ -108,7 +108,7 @@ def test_every_kind_of_gemm(dtype, algorithm, shape):
 
 
 @both_types
-@pytest.mark.parametrize("algorithm", [fp8.STATIC, fp8.PER_TOKEN])
+@pytest.mark.parametrize("algorithm", fp8.ALGORITHMS)
 def test_every_tile_of_the_cluster_gemm(dtype, algorithm):
     if not gpu.is_hopper():
         pytest.skip("needs a Hopper GPU")
@@ -124,12 +124,15 @@ def test_every_tile_of_the_cluster_gemm(dtype, algorithm):
 
 
 @both_types
-def test_each_fp8_value_is_widened_exactly(dtype):
+@pytest.mark.parametrize("kernel", [SplitK(16, 64, 64, 4, 4, 1), Cluster(16, 64, 256, 4, 2, 1)])
+def test_each_fp8_value_is_widened_exactly(dtype, kernel):
+    if kernel.name not in ours("few-rows"):
+        pytest.skip("needs a Hopper GPU")
     codes = torch.arange(256, device="cuda", dtype=torch.uint8).view(fp8.FP8)
-    codes = codes.float().nan_to_num(0).to(fp8.FP8).view(4, 64)
-    weight = reference.ByteWeight(codes, torch.ones(1, 1, device="cuda"), 4, 64)
-    call = reference.Gemm(torch.eye(64, device="cuda", dtype=dtype), None, weight, None, dtype)
-    out = SplitK(16, 64, 64, 4, 4, 1)(call, torch.zeros(1, device="cuda", dtype=torch.int32))
+    codes = codes.float().nan_to_num(0).to(fp8.FP8).repeat(8).view(16, 128)
+    weight = reference.ByteWeight(codes, torch.ones(1, 1, device="cuda"), 16, 128)
+    call = reference.Gemm(torch.eye(128, device="cuda", dtype=dtype), None, weight, None, dtype)
+    out = kernel(call, torch.zeros(1, device="cuda", dtype=torch.int32))
     assert torch.equal(out.T, codes.to(dtype))
 
 

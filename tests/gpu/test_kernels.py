@@ -117,6 +117,19 @@ def test_last_wave_in_smaller_tiles(scheme, in_fp8, gated):
         assert [len(cluster.launches(n, weight.n, sms)) for n in counts] == [2, 2, 1]
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_many_tall_tiles_for_each_sm(in_fp8, gated):
+    """Their results pass through the ring, whether it is long or short. The last ends past N."""
+    if not gpu.is_hopper():
+        pytest.skip("needs a Hopper GPU")
+    gate_up, down = mlp("gemlite-4-64", 640, 20000, torch.bfloat16, "cuda", in_fp8)
+    assert not gated or gate_up.fuse_gate(down)
+    depth = 256 if in_fp8 else 128
+    kernels = [Cluster(128, 128, depth, 8, 1, 1), Cluster(368, 128, depth, 8, 1, 1)]
+    check_every_kernel(gate_up.weight, (129, 1501), kernels)
+
+
 @pytest.mark.parametrize("in_fp8", [False, True])
 def test_kernels_that_only_stored_plans_name(in_fp8):
     if not gpu.is_hopper():

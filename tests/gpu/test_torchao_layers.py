@@ -82,11 +82,12 @@ def test_large_equal_weights_that_overflow_torchaos_solver():
     assert relative_error(dequantize(linear.weight).T, weight) < 0.02
 
 
-@pytest.mark.parametrize("scheme", schemes.ALL)
-def test_warm_layer_matches_torchao_and_compiles_nothing(scheme, monkeypatch):
+@pytest.mark.parametrize(("scheme", "tunes"), [*((s, 0) for s in schemes.ALL), ("int8dq", 1)])
+def test_warm_layer_matches_torchao_and_compiles_nothing(scheme, tunes, monkeypatch):
+    monkeypatch.setenv(environment.TUNE, str(tunes))
     linear, weight = torchao_linear(scheme, 768, 1280, torch.bfloat16, "cuda")
     theirs = schemes.quantized(weight, scheme)
-    assert warm_up([linear])["tuned"] == 0
+    assert warm_up([linear])["tuned"] == tunes
     forbid_compiling(monkeypatch)
 
     def check(out, x, bias=None):

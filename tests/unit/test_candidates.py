@@ -105,6 +105,18 @@ def test_the_chosen_tiles_for_8_bit_activations_compile_well(codes, gated):
     assert "cluster" not in {kernel.name for kernels in elsewhere for kernel in kernels}
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_chosen_tiles_for_block_scales_compile_well(dtype):
+    weight = in_bytes(6144, 4096).weight._replace(row_group=128, column_group=128)
+    call = Gemm(torch.empty(1, 4096, dtype=dtype, device="meta"), None, weight, None, dtype)
+    offered = w8a8_candidates.candidates(call, H200)
+    for m in (1, 256):
+        assert_compiles_well(offered[m][0], call)
+    assert offered[1024][0].name == "unpack"
+    halves = call._replace(weight=weight._replace(column_group=64))
+    assert w8a8_candidates.candidates(halves, H200)[1][0].name == "few-rows"
+
+
 @pytest.mark.parametrize(("hidden", "width", "top_k"), [(2048, 768, 8), (4096, 14336, 2)])
 def test_the_chosen_tiles_for_experts_compile_well(hidden, width, top_k):
     weights = packed(2 * width, hidden, experts=[8], gated=True), packed(hidden, width, experts=[8])

@@ -25,6 +25,60 @@ DEVICE void store_directly(
     }
 }
 
+// A token's results in shared memory. The padding keeps stores out of each other's banks.
+template <class Output>
+constexpr int RESULT_PITCH = BLOCK_N / 2 * sizeof(typename Output::Result) + 16;
+
+template <int BYTES>
+struct alignas(BYTES) Piece {
+    u32 words[BYTES / 4];
+};
+
+// A warp has at most a sector for each token, and stores of half a sector are slow. So the results
+// meet in an empty stage, and leave it in whole rows.
+template <class Output>
+DEVICE void store_by_rows(
+    const Totals& totals, const Lane& lane, const Tile& tile, const Output& out, int n, Stage stage
+) {
+    using Result = typename Output::Result;
+    int tokens = tile.tokens, token = tile.token, column = tile.column;
+    pin(tokens), pin(token), pin(column);  // For the reasons above.
+    const u32 rows = stage.weights();
+    float scales[(BLOCK_M + 31) / 32];  // One lane holds each token's.
+#pragma unroll
+    for (int i = 0; i < BLOCK_M; i += 32) {
+        const int own = token + min(i + 4 * lane.g + lane.t, tokens - 1);
+        scales[i / 32] = Output::SCALED ? __ldg(out.token_scale(own)) : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < TILES; ++i) {
+        const auto pair = out.pair(min(column + lane.column(i), n - 2));
+        if (i == 0) mbarrier_wait(stage.has_weights(), stage.has_x(), stage.phase);
+        const u32 first = rows + lane.column(i) / 2 * sizeof(Result);
+#pragma unroll
+        for (int j = 0; j < 2 * OCTETS; ++j) {
+            const float scale =
+                Output::SCALED ? __shfl_sync(~0u, scales[j / 8], lane.token(j % 8)) : 1;
+            shared<Result>(first + lane.token(j) * RESULT_PITCH<Output>) =
+                out.result(pair, scale, lane.sums(totals, i, j));
+        }
+    }
+    sync_first(THREADS);
+
+    constexpr int COLUMNS = sizeof(Result) == 4 ? 8 : 16, ACROSS = BLOCK_N / COLUMNS;
+    using Some = Piece<COLUMNS / 2 * sizeof(Result)>;
+    static_assert(THREADS % ACROSS == 0);
+    const u32 piece = threadIdx.x % ACROSS;
+    if (column + piece * COLUMNS >= n) tokens = 0;
+    Some* first =
+        reinterpret_cast<Some*>(out.results) + (u64(token) * n + column) / COLUMNS + piece;
+#pragma unroll 4
+    for (int row = threadIdx.x / ACROSS; row < tokens; row += THREADS / ACROSS)
+        first[row * (u32(n) / COLUMNS)] =
+            shared<Some>(rows + row * RESULT_PITCH<Output> + piece * sizeof(Some));
+    fence_for_tma();
+}
+
 template <int COUNT>
 DEVICE float4 sum_of(u32 first, int stride) {
     float4 sum = shared<float4>(first);

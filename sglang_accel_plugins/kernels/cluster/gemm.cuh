@@ -7,6 +7,9 @@
 
 // Without sums to exchange, a CTA takes several tiles, and the ring runs on through the epilogue.
 constexpr bool PERSISTENT = WARPS_K * SPLIT_K == 1;
+// A tall tile takes one more stage, which the producers leave empty, for `store_by_rows`.
+constexpr bool BY_ROWS =
+    PERSISTENT && BLOCK_M >= 128 && BLOCK_M * RESULT_PITCH<Output> <= STAGE_BYTES;
 
 template <class Body>
 DEVICE void for_each_tile(const Work& work, Body body) {
@@ -28,11 +31,16 @@ DEVICE void produce_weights(
     int ahead = 0;
     for_each_tile(work, [&](const Tile& tile) {
 #pragma unroll 1
-        for (int step = tile.first_step; step < tile.last_step; ++step, stage.advance()) {
+        for (int step = tile.first_step; step < tile.last_step + BY_ROWS;
+             ++step, stage.advance()) {
             mbarrier_wait(stage.is_free(), stage.phase ^ 1);  // All start out free.
             if (ahead++ >= work.in_flight) {  // Else `x` would queue behind a whole ring.
                 mbarrier_wait(landed.has_weights(), landed.phase);
                 landed.advance();
+            }
+            if (BY_ROWS && step == tile.last_step) {
+                mbarrier_arrive(stage.has_weights());
+                continue;
             }
             mbarrier_expect(stage.has_weights(), WEIGHT_BYTES);
             fetch_weights(codes, scales, stage, source_of(out, tile, step), tile.column);
@@ -49,8 +57,13 @@ DEVICE void produce_x(const TensorMap& x, const Output& out, const Work& work, S
     for_each_tile(work, [&](const Tile& tile) {
         const int rows = (tile.tokens + BANDS - 1) / BANDS;
 #pragma unroll 1
-        for (int step = tile.first_step; step < tile.last_step; ++step, stage.advance()) {
+        for (int step = tile.first_step; step < tile.last_step + BY_ROWS;
+             ++step, stage.advance()) {
             mbarrier_wait(stage.is_free(), stage.phase ^ 1);
+            if (BY_ROWS && step == tile.last_step) {
+                mbarrier_arrive(stage.has_x());
+                continue;
+            }
             mbarrier_expect(stage.has_x(), BANDS * rows * BLOCK_K / SLICE * 128);
             const Source from = source_of(out, tile, step);
             const int first = from.step * (BLOCK_K / SLICE);
@@ -68,26 +81,45 @@ DEVICE void produce_x(const TensorMap& x, const Output& out, const Work& work, S
     });
 }
 
+template <class Multiplier>
 DEVICE void consume(const Output& out, const Work& work, Stage stage, const Lane& lane) {
     const Stage ring = stage;
+    const auto release = [&](const Stage& done) {
+        __syncwarp();
+        if (lane.g + lane.t == 0) mbarrier_arrive(done.is_free());
+    };
     for_each_tile(work, [&](const Tile& tile) {
         Multiplier multiplier(out, lane, tile, work.n);
         Totals totals = {};
         pin(totals);
         int step = tile.first_step;
+        u32 before = 0;
 #pragma unroll 1
         do {  // If the loop could be skipped, ptxas would wait after each `wgmma`.
             mbarrier_wait(stage.has_weights(), stage.has_x(), stage.phase);
-            multiplier.add(totals, stage, lane);
-            __syncwarp();
-            if (lane.g + lane.t == 0) mbarrier_arrive(stage.is_free());
+            if constexpr (RUNS_ON<Multiplier>) {
+                multiplier.add(totals, stage, lane, before);
+                before = lane.g + lane.t == 0 ? stage.is_free() : 0;
+            } else {
+                multiplier.add(totals, stage, lane);
+                release(stage);
+            }
             stage.advance();
         } while (++step < tile.last_step);
+        if constexpr (RUNS_ON<Multiplier>) {
+            wgmma_wait<0>();
+            if (before) mbarrier_arrive(before);
+        }
         pin(totals);
-        if constexpr (PERSISTENT)
+        if constexpr (BY_ROWS) {
+            store_by_rows(totals, lane, tile, out, work.n, stage);
+            release(stage);
+            stage.advance();
+        } else if constexpr (PERSISTENT) {
             store_directly(totals, lane, tile, out, work.n);
-        else
+        } else {
             reduce_and_store(totals, lane, tile, out, work.n, ring);
+        }
     });
 }
 
@@ -119,7 +151,7 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
 
     if (warp < CONSUMERS) {
         grow_registers<CONSUMER_REGISTERS>();
-        consume(
+        consume<Multiplier>(
             out, work, stage,
             {int(warp % WARPS_N), int(warp / WARPS_N), int(lane / 4), int(lane % 4)}
         );

@@ -1,7 +1,8 @@
 """Which tiles suit a GEMM, best first. They go by its shape and the number of SMs.
 
-The figures were fitted on an H200, to the layers of Llama-3-8B, Llama-3.2-1B, Qwen2.5-7B,
-Qwen3-4B, and Llama-3-70B on four ranks. benchmarks/heuristic.py tries them on other models.
+The figures were fitted on an H200, to the layers of Llama-3-8B, Llama-3.2-1B, Phi-3-mini,
+Qwen2.5-7B, Qwen3-4B, Qwen3-14B, Gemma-2-27B on two ranks, and Llama-3-70B on four.
+benchmarks/heuristic.py tries them on other models.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from sglang_accel_plugins.kernels.cluster.tile import Operands, Tile
 T = TypeVar("T", bound=Tile)
 
 _STAGE_CODE_BYTES = 32 << 10
-_HEIGHTS = (8, 16, 24, 32, *range(48, 225, 16), 256, 288, 320, 352)
+_HEIGHTS = (8, 16, 24, 32, *range(48, 225, 16), 256, 288, 320, 352, 368)
 _LAYOUTS = (  # block_n, warps_n, warps_k
     *((64, 4, warps_k) for warps_k in (1, 2, 4)),
     *((128, 8, warps_k) for warps_k in (1, 2)),
@@ -67,8 +68,7 @@ def wgmma_tiles(
     ):
         for depth in (512, 256, 128, 64):
             tile = kind(height, block_n, depth, warps_n, warps_k, split_k)
-            at_launch, for_consumers = tile.registers
-            if tile.sums + 48 > for_consumers or height // tile.bands // 2 + 30 > at_launch:
+            if not tile.has_registers(tile.sums):
                 break
             operands = operands_if_fit(tile)
             if operands and _has_depth(tile, operands):
@@ -100,27 +100,26 @@ def on_wgmma(tiles: Mapping[T, Operands], m: int, n: int, k: int, sms: int) -> l
 def _cycles(tile: Tile, operands: Operands, m: int, n: int, k: int, sms: int) -> float:
     """An estimate for the SM that finishes last."""
     slots = sms if tile.split_k <= 2 else sms * 7 // 8  # Larger clusters leave some of a GPC idle.
-    total = 1370.0 * (m > tile.block_m)
+    slowdown = 1 + 0.03 * (tile.stages(operands) < 4) + 0.05 * (tile.bands > 1)
+    total = 720.0 * (m > tile.block_m)
     for part, columns in tile.launches(m, n, sms):
-        waves = -(-math.prod(part.tiles(m, len(columns))) * part.split_k // slots)
-        if waves > 1 and not (part.is_persistent and part.block_m >= min(m, 96)):
+        ctas = math.prod(part.tiles(m, len(columns))) * part.split_k
+        if ctas > slots and not (part.is_persistent and part.block_m >= min(m, 96)):
             return math.inf
-        steps = -(-part.steps(k) // part.split_k)
-        total += 5700 + waves * (steps * _stage_cycles(part, operands) + _epilogue_cycles(part))
+        # Idle SMs are not all lost: they leave their power and bandwidth to the others.
+        waves = 0.75 * -(-ctas // slots) + 0.25 * ctas / sms
+        stages = -(-part.steps(k) // part.split_k) * _stage_cycles(part, operands)
+        epilogue = part.block_m * part.block_n / 1024 * (155 + 285 * (part.split_k > 1))
+        total += 4500 + waves * (stages * slowdown + epilogue)
     return total
 
 
 def _stage_cycles(tile: Tile, operands: Operands) -> float:
-    """Arithmetic and loads overlap in part. More warps hide more of dequantizing's latency."""
     x_bytes = 128 // operands.slice
-    for_1024_weights = tile.block_m * x_bytes * 0.18
+    for_1024_weights = tile.block_m * x_bytes * 0.17
     if operands.instruction == "wgmma-rs":
-        for_1024_weights += 11.2 + 107 / tile.warps if x_bytes == 2 else 22.6 + 52 / tile.warps
-    arithmetic = 50 + tile.block_n * tile.block_k / 1024 * for_1024_weights
-    loads = tile.block_m * tile.block_k * x_bytes / 105 + tile.block_n * operands.column_bytes / 147
-    return math.hypot(arithmetic, loads)
-
-
-def _epilogue_cycles(tile: Tile) -> float:
-    for_1024_sums = 95 + 16 * tile.warps_k * (not tile.is_persistent) + 257 * (tile.split_k > 1)
-    return tile.block_m * tile.block_n / 1024 * for_1024_sums + 750 * (tile.split_k - 1)
+        # More warps hide more of dequantizing's latency, and so does a second slice in a stage.
+        has_one_slice = tile.block_n * tile.block_k == 16 * operands.slice * tile.warps
+        for_1024_weights += (13 if x_bytes == 2 else 21) + (32 + 36 * has_one_slice) / tile.warps
+    loads = tile.block_m * tile.block_k * x_bytes / 256 + tile.block_n * operands.column_bytes / 150
+    return tile.block_n * tile.block_k / 1024 * for_1024_weights + loads

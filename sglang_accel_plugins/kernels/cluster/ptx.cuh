@@ -71,6 +71,9 @@ DEVICE void mbarrier_wait_for_cluster(u32 barrier) {
                  : "memory");
 }
 
+// TMA may then overwrite what this thread wrote to shared memory.
+DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void tma_prefetch(const TensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -189,4 +192,12 @@ DEVICE float silu(float gate) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -1.442695041f));
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
     return gate * inverse;
+}
+
+// In half the time, with an error far below FP8's.
+DEVICE float silu_for_fp8(float gate) {
+    const float half = gate * 0.5f;
+    float tanh;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+    return half + half * tanh;
 }

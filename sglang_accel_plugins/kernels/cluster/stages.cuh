@@ -56,6 +56,10 @@ struct Stage {
     }
 };
 
+// Whether `add` returns with a `wgmma` still running, and so frees the stage before its own.
+template <class Multiplier>
+constexpr bool RUNS_ON = false;
+
 // The weights are the left operand of the MMA, so that M is padded only to 8. Lane 4g + t holds
 // columns 2g and 2g + 1 of a tile, as rows g and g + 8 of that operand.
 struct Lane {

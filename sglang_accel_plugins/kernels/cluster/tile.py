@@ -90,6 +90,11 @@ class Tile:
         """For each consumer thread."""
         return self.block_n // 16 // self.warps_n * round_up(self.block_m, 8) // 2
 
+    def has_registers(self, held: int) -> bool:
+        """Whether ptxas gets by without spilling, if a consumer holds so many in the main loop."""
+        at_launch, for_consumers = self.registers
+        return held + 48 <= for_consumers and self.block_m // self.bands // 2 + 30 <= at_launch
+
     def x_offset(self, operands: Operands) -> int:
         return round_up(self.block_n * operands.column_bytes, 1024)
 

@@ -1,12 +1,6 @@
 // The cluster GEMM for 8-bit weights and activations. Both go to `wgmma` as they are.
 
-// A stage holds [slice, column, 128 bytes], with the columns in the order that `Lane` describes.
-DEVICE void fetch_weights(
-    const TensorMap& codes, const TensorMap&, const Stage& stage, Source from, int column
-) {
-    const int slice = from.step * (BLOCK_K / SLICE);
-    tma_load_5d(stage.weights(), codes, column / 16, slice, stage.has_weights());
-}
+#include "bytes.cuh"
 
 struct Output {
 #if GATED
@@ -46,7 +40,8 @@ struct Output {
         const float right = sums.y * scale * pair.scales.y + pair.bias.y;
         if (!GATED) return rounded(left, right);
         u16 code;
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(code) : "f"(silu(left) * right));
+        const float gated = silu_for_fp8(left) * right;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(code) : "f"(gated));
         return code;
     }
 };

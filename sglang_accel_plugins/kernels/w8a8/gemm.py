@@ -6,13 +6,14 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import triton
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sglang_accel_plugins.kernels import gpu
 from sglang_accel_plugins.kernels.norm_act import launch
 from sglang_accel_plugins.kernels.norm_act.reference import FP8
 from sglang_accel_plugins.kernels.pdl import pdl_options
@@ -44,10 +45,9 @@ class SplitK:
 
     def fits(self, call: Gemm, m: int) -> bool:
         down, across = self.tiles(call, m)
-        gpu: Any = torch.cuda.get_device_properties(call.x.device)
         stage_bytes = self.block_k * (self.block_n + self.block_m * call.x.element_size())
-        return bool(
-            self.stages * stage_bytes <= gpu.shared_memory_per_block_optin
+        return (
+            self.stages * stage_bytes <= gpu.hardware().shared_bytes
             and (call.x_scale is not None or call.weight.column_group % self.block_k == 0)
             and (self.split_k == 1 or down * across <= MAX_SPLIT_TILES)
             and self.split_k <= triton.cdiv(call.weight.k, self.block_k)
@@ -95,19 +95,17 @@ class Gated:
     name: ClassVar[str] = "gated"
 
     def fits(self, call: Gemm, m: int) -> bool:
-        gpu: Any = torch.cuda.get_device_properties(call.x.device)
-        return bool(
+        return (
             call.gated_scale is not None
             and not (call.weight.n % 32 or call.weight.k % 16)
-            and gpu.major >= 9
-            and gpu.shared_memory_per_block_optin >= 210 << 10
+            and gpu.has_pdl()  # TMA came with it.
+            and gpu.hardware().shared_bytes >= 210 << 10
         )
 
     def __call__(self, call: Gemm, counters: torch.Tensor) -> torch.Tensor:
         weight, out, tile = call.weight, call.new_result(), 128
         tiles = triton.cdiv(len(out), tile) * triton.cdiv(out.shape[1], tile)
-        sms = torch.cuda.get_device_properties(out.device).multi_processor_count
-        gated_kernel[min(tiles, sms),](
+        gated_kernel[min(tiles, gpu.hardware().sms),](
             TensorDescriptor.from_tensor(call.x, [tile, tile]),
             call.x_scale,
             TensorDescriptor.from_tensor(weight.codes.view(2, -1, weight.k), [2, tile, tile]),

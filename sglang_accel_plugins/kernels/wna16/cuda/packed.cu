@@ -40,7 +40,8 @@ struct Output {
     DEVICE Result result(const Pair& pair, float scale, float2 sums) const {
         const float left = sums.x * scale * pair.scales.x + pair.bias.x;
         const float right = sums.y * scale * pair.scales.y + pair.bias.y;
-        return GATED ? rounded(silu(left) * right, 0) : rounded(left, right);
+        if (!GATED) return rounded(left, right);
+        return rounded((IN_FP8 ? silu_for_fp8(left) : silu(left)) * right, 0);
     }
 };
 

@@ -19,8 +19,15 @@ DEVICE u32 fp8_quad(u32 word, u32 pick, u32 affine) {
 
 // In fp16, and over the column's FP8 scale.
 DEVICE u32 rescaled(u32 affine, float inverse) {
+#if BF16  // It has the range for the inverse, which is a power of two.
+    const u32 both = prmt(__float_as_uint(inverse), 0x3F80, KIND == ZERO ? 0x5432 : 0x3232);
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(affine) : "r"(both));
+    const float scale = __uint_as_float(affine << 16);
+    const float offset = __uint_as_float(affine & 0xFFFF0000);
+#else
     const float scale = widened(affine) * inverse;
     const float offset = widened(affine >> 16) * (KIND == ZERO ? 1 : inverse);
+#endif
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(affine) : "f"(offset), "f"(scale));
     return affine;
 }
@@ -68,29 +75,40 @@ struct Multiplier {
         }
     }
 
-    // A batch is so many `wgmma`s. Smaller ones gain 4% where each is long, and else lose as much.
-    static constexpr int BATCH = !IN_FP8 && BLOCK_M >= 64 ? 2 : 4;
+    static constexpr int WGMMAS = SLICES * TILES * 4;  // In a stage.
+    // A batch is so many of them. Where each is long, smaller ones gain up to 4%, and else lose it.
+    static constexpr int BATCH = (IN_FP8 ? BLOCK_M == 256 : BLOCK_M >= 64) ? 2 : 4;
     // Given the registers, it dequantizes one batch while the tensor cores work on the one before.
-    static constexpr bool OVERLAP = TILES * OCTETS * 4 + 32 + 8 * BATCH <= CONSUMER_REGISTERS;
+    static constexpr bool OVERLAP =
+        WGMMAS > BATCH && TILES * OCTETS * 4 + 32 + 8 * BATCH <= CONSUMER_REGISTERS;
 
-    DEVICE void add(Totals& totals, const Stage& stage, const Lane& lane) const {
+    // In one lane, `before` is the barrier that frees the previous stage. That makes arriving a
+    // predicated instruction. With a branch, ptxas would wait after each `wgmma`.
+    DEVICE void add(Totals& totals, const Stage& stage, const Lane& lane, u32 before = 0) const {
         const u32 first_x = wgmma_place(stage.x()) + lane.slice(0) * BLOCK_M * 8;
         uint2 affine;
 #pragma unroll
-        for (int at = 0; at < SLICES * TILES * 4; at += BATCH) {
+        for (int at = 0; at < WGMMAS; at += BATCH) {
             const int slice = at / 4 / TILES, i = at / 4 % TILES;
             u32 weights[BATCH][4];
 #pragma unroll
             for (int j = 0; j < BATCH; ++j)
                 dequantize(weights[j], affine, stage, lane, lane.slice(slice), i, at % 4 + j);
             pin(weights);
+            if (OVERLAP && at == 0) {
+                wgmma_wait<0>();
+                if (before) mbarrier_arrive(before);
+            }
             wgmma_fence();
 #pragma unroll
             for (int j = 0; j < BATCH; ++j)
                 wgmma(totals[i], weights[j], first_x + slice * BLOCK_M * 8 + 2 * (at % 4 + j));
             wgmma_commit();
-            if (OVERLAP && at + BATCH < SLICES * TILES * 4) wgmma_wait<1>();
+            if (OVERLAP) wgmma_wait<1>();
             else wgmma_wait<0>();
         }
     }
 };
+
+template <>
+constexpr bool RUNS_ON<Multiplier> = Multiplier::OVERLAP;
